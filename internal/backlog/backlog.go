@@ -1,0 +1,186 @@
+// Package backlog holds the messages that wait in a queue. It gives the same
+// results whether they are in memory or paged to disk, and describes each
+// change to a Log, from which Replay rebuilds it.
+//
+// An entry is in a lane, among the delayed, or loose: held by the queue's
+// state machine, which tells the backlog what becomes of it.
+package backlog
+
+import "errors"
+
+// A Location is where a block is on disk.
+type Location struct {
+	Segment        uint64
+	Offset, Length uint32
+}
+
+// Disk stores blocks.
+type Disk interface {
+	// Read returns a block in a buffer of its own.
+	Read(Location) ([]byte, error)
+	// Write appends blocks, each given in parts, to a segment, or to a new one if it is 0.
+	Write(segment uint64, blocks [][][]byte) ([]Location, error)
+}
+
+// ErrLost is what Disk.Read returns for a block that a salvage gave up. Its entries are skipped.
+var ErrLost = errors.New("block was lost")
+
+// A Ledger is what a backlog shares with its owner.
+type Ledger struct {
+	Log      *Log   // receives the changes; nil unless the queue is durable
+	ID       uint64 // names the queue in Log
+	Resident int64  // bytes of memory in use
+	Freed    int64  // bytes on disk no longer needed; the owner resets it
+	Err      error  // the read that failed; nothing more comes out afterwards
+}
+
+// A Backlog is not safe for concurrent use.
+type Backlog struct {
+	*Ledger
+	Ready, Delayed, Dead Tally // entries in lanes and among the delayed
+
+	disk         Disk
+	lanes        map[LaneID]*Lane
+	delayed      delayed
+	lastSeq      uint64
+	lastLane     LaneID
+	staleThrough uint64
+	loose        map[uint64]*Entry // only while loading and replaying
+}
+
+// Init prepares a zero Backlog. The disk may be nil if nothing is ever paged.
+func (b *Backlog) Init(ledger *Ledger, disk Disk) {
+	b.Ledger, b.disk, b.lastLane = ledger, disk, firstDynamic
+}
+
+// NextSeq returns a sequence number above all that came before.
+func (b *Backlog) NextSeq() uint64 {
+	b.lastSeq++
+	return b.lastSeq
+}
+
+// LastSeq returns the highest sequence number given out.
+func (b *Backlog) LastSeq() uint64 { return b.lastSeq }
+
+// Lane returns the lane of that name, making it if need be.
+func (b *Backlog) Lane(id LaneID) *Lane {
+	l := b.lanes[id]
+	if l == nil {
+		if b.lanes == nil {
+			b.lanes = map[LaneID]*Lane{}
+		}
+		l = &Lane{id: id, tally: &b.Ready}
+		if id == Dead {
+			l.tally = &b.Dead
+		}
+		b.lanes[id], b.lastLane = l, max(b.lastLane, id)
+	}
+	return l
+}
+
+// NewLane returns a lane with a name of its own. Release it once it is empty.
+func (b *Backlog) NewLane() *Lane { return b.Lane(b.lastLane + 1) }
+
+// Release forgets an empty lane.
+func (b *Backlog) Release(l *Lane) {
+	if delete(b.lanes, l.id); len(b.lanes) == 0 {
+		b.lanes = nil
+	}
+}
+
+// Push adds a new entry to a lane.
+func (b *Backlog) Push(l *Lane, e *Entry) {
+	b.pack(l, e)
+	if b.logs(e) {
+		b.Log.push(b.ID, l.id, e)
+	}
+}
+
+// PushLoose records a new entry that the caller keeps.
+func (b *Backlog) PushLoose(e *Entry) {
+	e.Own()
+	if b.logs(e) {
+		b.Log.push(b.ID, Loose, e)
+	}
+}
+
+// PushDelayed adds a new entry that waits for e.Due.
+func (b *Backlog) PushDelayed(e *Entry) {
+	b.delay(e)
+	if b.logs(e) {
+		b.Log.push(b.ID, Delayed, e)
+	}
+}
+
+// Take makes e, which Peek has just returned, loose.
+func (b *Backlog) Take(l *Lane, e *Entry) {
+	b.skip(l, e)
+	if b.logs(e) {
+		b.Log.take(b.ID, l.id, e.Seq)
+	}
+}
+
+// Move puts the loose entry that was numbered seq into a lane, as e now describes it.
+// Sequence numbers must rise along a lane.
+func (b *Backlog) Move(seq uint64, l *Lane, e *Entry) {
+	b.pack(l, e)
+	b.moved(seq, l.id, e)
+}
+
+// Delay makes a loose entry wait for e.Due.
+func (b *Backlog) Delay(e *Entry) {
+	b.delay(e)
+	b.moved(e.Seq, Delayed, e)
+}
+
+// Update records that the loose entry numbered seq is now as e describes it.
+func (b *Backlog) Update(seq uint64, e *Entry) { b.moved(seq, Loose, e) }
+
+func (b *Backlog) moved(seq uint64, to LaneID, e *Entry) {
+	if b.logs(e) {
+		b.Log.move(b.ID, seq, to, e)
+	}
+}
+
+// Start records that a loose entry is about to reach user code; with doubt, that it may.
+func (b *Backlog) Start(e *Entry, doubt bool) {
+	op := opStart
+	if e.Flags |= Started; doubt {
+		op, e.Flags = opStartInDoubt, e.Flags|Doubt
+	}
+	if b.logs(e) {
+		b.Log.span(b.ID, op, e.Seq)
+	}
+}
+
+// Remove records that a loose entry is gone for good.
+func (b *Backlog) Remove(e *Entry) {
+	if b.logs(e) {
+		b.Log.span(b.ID, opRemove, e.Seq)
+	}
+}
+
+// Clear empties a lane without reading it.
+func (b *Backlog) Clear(l *Lane) {
+	if !l.Empty() && b.Log != nil {
+		b.Log.clear(b.ID, l.id)
+	}
+	for !l.Empty() {
+		b.dropHead(l)
+	}
+}
+
+// A Note is a fact of the owner's, which Replay and Load hand back.
+type Note struct {
+	Kind byte
+	Data []byte
+}
+
+// Note journals a note.
+func (b *Backlog) Note(note Note) {
+	if b.Log != nil {
+		b.Log.note(b.ID, note)
+	}
+}
+
+func (b *Backlog) logs(e *Entry) bool { return b.Log != nil && e.Flags&Transient == 0 }

@@ -1,0 +1,58 @@
+package backlog
+
+// A Heap orders items by two numbers, lowest first.
+type Heap[T any] struct{ items []Ranked[T] }
+
+// A Rank is an item's place in a Heap.
+type Rank struct {
+	Major int64
+	Minor uint64
+}
+
+// Before reports whether r comes out of a Heap before o.
+func (r Rank) Before(o Rank) bool {
+	return r.Major < o.Major || r.Major == o.Major && r.Minor < o.Minor
+}
+
+// Ranked is an item with its place.
+type Ranked[T any] struct {
+	Rank
+	Item T
+}
+
+// Len returns the number of items.
+func (h *Heap[T]) Len() int { return len(h.items) }
+
+// Items returns the items, the first one first and the rest in no order.
+func (h *Heap[T]) Items() []Ranked[T] { return h.items }
+
+// Push adds an item.
+func (h *Heap[T]) Push(r Rank, item T) {
+	h.items = append(h.items, Ranked[T]{})
+	i := len(h.items) - 1
+	for i > 0 && r.Before(h.items[(i-1)/2].Rank) {
+		h.items[i], i = h.items[(i-1)/2], (i-1)/2
+	}
+	h.items[i] = Ranked[T]{r, item}
+}
+
+// Pop removes the first item.
+func (h *Heap[T]) Pop() T {
+	first, n := h.items[0].Item, len(h.items)-1
+	last, i := &h.items[n], 0
+	for child := 1; child < n; child = 2*i + 1 {
+		if child+1 < n && h.items[child+1].Before(h.items[child].Rank) {
+			child++
+		}
+		if !h.items[child].Before(last.Rank) {
+			break
+		}
+		h.items[i], i = h.items[child], child
+	}
+	h.items[i] = *last
+	*last, h.items = Ranked[T]{}, h.items[:n]
+	if c := cap(h.items); c > 8 && n <= c/8 {
+		h.items = append([]Ranked[T](nil), h.items...)
+	}
+	return first
+}

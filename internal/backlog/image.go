@@ -1,0 +1,325 @@
+package backlog
+
+import (
+	"bytes"
+	"slices"
+
+	"github.com/warren/warren/internal/codec"
+)
+
+// The records of an image. Their numbers are part of the storage format.
+const (
+	recordNote    byte = 1
+	recordHead    byte = 2
+	recordLane    byte = 3
+	recordBlock   byte = 4 // belongs to the lane before it
+	recordLoose   byte = 5
+	recordDelayed byte = 6
+)
+
+const (
+	minPage    = 128 << 10 // less than this stays in the image: a file would cost more
+	minSegment = 256 << 10
+	maxSegment = 16 << 20
+	recordSize = 256 << 10
+)
+
+// An Image is a backlog at one moment. It shares the entries' bytes, which
+// never change, so capturing is cheap and the rest needs no lock.
+type Image struct {
+	Notes []Note  // the owner adds its own state
+	Loose []Entry // and the entries it holds
+
+	from    *Backlog
+	minPage int
+	head    imageHead
+	lanes   []laneImage
+	delayed []Entry
+}
+
+type imageHead struct {
+	lastSeq, staleThrough uint64
+	lastLane              LaneID
+}
+
+func (h *imageHead) code(c *codec.Codec) {
+	codec.Int(c, &h.lastSeq)
+	codec.Int(c, &h.staleThrough)
+	codec.Int(c, &h.lastLane)
+}
+
+type laneImage struct {
+	Lane
+	from   *Lane
+	rank   Rank    // of a run's head
+	copies []block // of Lane.blocks, which only Adopt may look into
+}
+
+// Capture returns the present state. If memory is short, Page writes out smaller lanes than usual.
+func (b *Backlog) Capture(memoryIsShort bool) *Image {
+	m := &Image{from: b, minPage: minPage, head: imageHead{b.lastSeq, b.staleThrough, b.lastLane}}
+	if memoryIsShort {
+		m.minPage /= 32
+	}
+	for _, l := range b.lanes {
+		m.addLane(l, Rank{})
+	}
+	for _, r := range b.delayed.runs.items {
+		m.addLane(r.Item, r.Rank)
+	}
+	for _, h := range [...]*Heap[Entry]{&b.delayed.fresh, &b.delayed.keyed} {
+		for i := range h.items {
+			m.delayed = append(m.delayed, h.items[i].Item)
+		}
+	}
+	return m
+}
+
+func (m *Image) addLane(l *Lane, rank Rank) {
+	if l.Empty() {
+		return
+	}
+	li := laneImage{Lane: *l, from: l, rank: rank, copies: make([]block, len(l.blocks))}
+	li.blocks = slices.Clone(l.blocks)
+	for i, blk := range l.blocks {
+		li.copies[i] = *blk
+	}
+	// Seal a tail that is worth paging, so that Page may write all of it.
+	if last := len(l.blocks) - 1; li.unpaged() >= m.minPage {
+		l.blocks[last].sealed, li.copies[last].sealed = true, true
+	}
+	m.lanes = append(m.lanes, li)
+}
+
+func (l *laneImage) unpaged() (size int) {
+	for i := len(l.copies) - 1; i >= 0 && l.copies[i].at.Segment == 0; i-- {
+		size += len(l.copies[i].data) + len(l.copies[i].tail)
+	}
+	return size
+}
+
+// Page writes the blocks that are only in memory to disk. A lane with little
+// to write keeps it in the image.
+func (m *Image) Page() error {
+	for i := range m.lanes {
+		l := &m.lanes[i]
+		if l.unpaged() >= m.minPage {
+			if err := l.page(m.from.disk); err != nil {
+				return err
+			}
+		} else if head := &l.copies[0]; head.data != nil && (len(l.copies) == 1 || l.copies[1].at.Segment == 0) {
+			head.at, l.segment = Location{}, 0 // one block is not worth keeping its segment for
+		}
+	}
+	return nil
+}
+
+// page fills segments up to an eighth of the lane, which bounds the space that a half-read one wastes.
+func (l *laneImage) page(disk Disk) error {
+	var total, used int
+	todo := l.copies
+	for len(todo) > 0 && todo[0].at.Segment != 0 {
+		total, used = total+int(todo[0].at.Length), int(todo[0].at.Offset+todo[0].at.Length)
+		todo = todo[1:]
+	}
+	if total == 0 {
+		l.segment = 0
+	}
+	limit := min(max((total+l.unpaged())/8, minSegment), maxSegment)
+	for len(todo) > 0 {
+		if used >= limit {
+			l.segment, used = 0, 0
+		}
+		var parts [][][]byte
+		for len(parts) < len(todo) && (used < limit || len(todo)-len(parts) <= 2) {
+			blk := &todo[len(parts)]
+			parts, used = append(parts, [][]byte{blk.data, blk.tail}), used+len(blk.data)+len(blk.tail)
+		}
+		places, err := disk.Write(l.segment, parts)
+		if err != nil {
+			return err
+		}
+		for i, at := range places {
+			todo[i].at, l.segment = at, at.Segment
+		}
+		todo = todo[len(parts):]
+	}
+	return nil
+}
+
+// Segments appends the segments that the image refers to.
+func (m *Image) Segments(dst []uint64) []uint64 {
+	for i := range m.lanes {
+		for j := range m.lanes[i].copies {
+			if s := m.lanes[i].copies[j].at.Segment; s != 0 && (len(dst) == 0 || dst[len(dst)-1] != s) {
+				dst = append(dst, s)
+			}
+		}
+	}
+	return dst
+}
+
+// Adopt frees the memory of what Page wrote. It needs the same exclusion as the backlog's methods.
+func (m *Image) Adopt() {
+	for i := range m.lanes {
+		l := &m.lanes[i]
+		for j, blk := range l.blocks {
+			at := l.copies[j].at
+			if blk.left.Count == 0 { // taken meanwhile
+				m.from.Freed += max(int64(at.Length)-int64(blk.at.Length), 0)
+				continue
+			}
+			l.from.segment, blk.at = l.segment, at
+			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0) {
+				m.from.Resident -= blk.weight()
+				blk.data, blk.tail, blk.sealed = nil, nil, true
+			}
+		}
+	}
+}
+
+// Encode gives the image as records, each valid during its call. If whole is
+// set they hold the paged blocks too, instead of referring to them.
+func (m *Image) Encode(whole bool, emit func(record []byte) error) error {
+	c := &codec.Codec{}
+	put := func(kind byte, fields func()) {
+		if c.Err == nil {
+			c.Buf = append(c.Buf[:0], kind)
+			fields()
+			c.Err = emit(c.Buf)
+		}
+	}
+	put(recordHead, func() { m.head.code(c) })
+	for _, n := range m.Notes {
+		put(recordNote, func() { c.Buf = append(append(c.Buf, n.Kind), n.Data...) })
+	}
+	for i := range m.lanes {
+		l := &m.lanes[i]
+		put(recordLane, func() { codeLane(c, &l.id, &l.rank) })
+		for j := 0; j < len(l.copies) && c.Err == nil; j++ {
+			blk, off := l.copies[j], 0
+			if j == 0 {
+				off = l.off
+			}
+			if whole {
+				c.Err, blk.at = blk.fetch(m.from.disk), Location{}
+			}
+			put(recordBlock, func() {
+				if blk.code(c, &off); blk.at.Segment == 0 {
+					c.Buf = append(append(c.Buf, blk.data...), blk.tail...)
+				}
+			})
+		}
+	}
+	for kind, entries := range [...][]Entry{recordLoose: m.Loose, recordDelayed: m.delayed} {
+		for len(entries) > 0 && c.Err == nil {
+			put(byte(kind), func() {
+				for ; len(entries) > 0 && len(c.Buf) < recordSize; entries = entries[1:] {
+					c.Buf = entries[0].Append(c.Buf)
+				}
+			})
+		}
+	}
+	return c.Err
+}
+
+func codeLane(c *codec.Codec, id *LaneID, rank *Rank) {
+	codec.Int(c, id)
+	codec.Int(c, &rank.Major)
+	codec.Int(c, &rank.Minor)
+}
+
+func (b *block) code(c *codec.Codec, off *int) {
+	codec.Int(c, off)
+	codec.Int(c, &b.at.Segment)
+	codec.Int(c, &b.at.Offset)
+	codec.Int(c, &b.at.Length)
+	for _, n := range [...]*int64{&b.left.Count, &b.left.Bytes, &b.transient.Count, &b.transient.Bytes} {
+		codec.Int(c, n)
+	}
+}
+
+// A Loader fills an empty backlog from the records of an image.
+type Loader struct {
+	Backlog *Backlog
+	Restart bool // drop the transient entries
+	Note    func(Note) error
+	lane    *Lane
+}
+
+// Load takes the next record, keeping no reference to it.
+func (d *Loader) Load(record []byte) error {
+	if len(record) == 0 {
+		return codec.ErrMalformed
+	}
+	b, c := d.Backlog, codec.Reader(record[1:])
+	switch record[0] {
+	case recordNote:
+		if len(c.Buf) == 0 {
+			return codec.ErrMalformed
+		}
+		return d.Note(Note{c.Buf[0], c.Buf[1:]})
+	case recordHead:
+		var h imageHead
+		h.code(c)
+		if b.lastSeq, b.staleThrough, b.lastLane = h.lastSeq, h.staleThrough, max(h.lastLane, firstDynamic); d.Restart {
+			b.staleThrough = b.lastSeq
+		}
+	case recordLane:
+		var id LaneID
+		var rank Rank
+		if codeLane(c, &id, &rank); id == run {
+			d.lane = &Lane{id: run, tally: &b.Delayed}
+			b.delayed.runs.Push(rank, d.lane)
+		} else {
+			d.lane = b.Lane(id)
+		}
+	case recordBlock:
+		d.loadBlock(c)
+	case recordLoose:
+		return d.loadEntries(Loose, c.Buf)
+	case recordDelayed:
+		return d.loadEntries(Delayed, c.Buf)
+	default:
+		return codec.ErrMalformed
+	}
+	return c.Err
+}
+
+func (d *Loader) loadBlock(c *codec.Codec) {
+	blk, off := &block{sealed: true}, 0
+	if blk.code(c, &off); d.Restart {
+		blk.left.merge(blk.transient, -1)
+		blk.transient = Tally{}
+	}
+	if blk.at.Segment == 0 {
+		blk.data = bytes.Clone(c.Buf)
+	}
+	switch {
+	case c.Err != nil || blk.left.Count <= 0:
+		return
+	case d.lane == nil || off < 0 || blk.at.Segment == 0 && len(blk.data) == 0 || blk.at.Segment != 0 && d.Backlog.disk == nil:
+		c.Fail(codec.ErrMalformed)
+		return
+	case d.lane.Empty():
+		d.lane.off = off
+	}
+	d.lane.blocks = append(d.lane.blocks, blk)
+	d.lane.tally.merge(blk.left, 1)
+	d.Backlog.Resident += blk.weight() + blockOverhead
+}
+
+func (d *Loader) loadEntries(lane LaneID, buf []byte) error {
+	for len(buf) > 0 {
+		var e Entry
+		n := e.Parse(buf)
+		if n == 0 {
+			return codec.ErrMalformed
+		}
+		if buf = buf[n:]; !d.Restart || e.Flags&Transient == 0 {
+			e.Data, e.Owned = bytes.Clone(e.Data), true
+			d.Backlog.place(lane, &e)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,103 @@
+package machine
+
+import (
+	"time"
+
+	"github.com/warren/warren/internal/codec"
+)
+
+// A Kind of command. The numbers are part of the storage format.
+type Kind uint8
+
+const (
+	Tick        Kind = 1 + iota // do what has come due
+	Configure                   // take Config
+	Touch                       // count as used
+	Pause                       // stop delivering
+	Resume                      // deliver again
+	Purge                       // Result.Count is the messages removed
+	Delete                      // check IfUnused and IfEmpty; Result.Count is the messages waiting
+	DeadDone                    // the dead letters in Settlements (by Seq; Ack or, if dropped, Reject) have left
+	DeadStalled                 // the other dead letters cannot leave yet
+
+	Subscribe // add Consumer with Spec
+	Pull      // assign Consumer one message; Result.Count is the ready ones left, or -1 if there was none
+	Settle    // apply Settlements, and Start
+	Prefetch  // set Consumer's prefetch to Spec.Prefetch
+	// The next four take back the deliveries after Tag, which never reached user code.
+	Suspend   // assign nothing until Continue
+	Cancel    // assign nothing ever again
+	Close     // as Cancel, and the rest have failed an attempt
+	Interrupt // as Close, but through no fault of theirs
+	Continue
+	Abandon // as Close, not knowing which reached user code
+)
+
+// A Command is anything but a publish.
+type Command struct {
+	Kind     Kind
+	Now      int64
+	Consumer uint64
+	// Tag is the last delivery that has reached, or is about to reach, user code. Any command
+	// with a Consumer may raise it. With Doubt, only the first of the new ones is sure to.
+	Tag               uint64
+	Doubt             bool
+	IfUnused, IfEmpty bool
+	Settlements       []Settlement
+	Spec              *Spec
+	Config            *Config
+}
+
+// A Result is a command's answer.
+type Result struct {
+	Count int
+	Err   error
+}
+
+// An Outcome is how a delivery ends.
+type Outcome uint8
+
+const (
+	Ack     Outcome = iota
+	Nack            // requeue, as a failed attempt
+	Reject          // dead-letter
+	Release         // requeue without counting the attempt
+	Restore         // requeue as if never delivered
+)
+
+// A Settlement ends one delivery. Unknown tags are ignored, which makes late ones harmless.
+type Settlement struct {
+	Tag     uint64
+	Delay   time.Duration // before a requeued message is ready
+	Error   string        // for the dead letter
+	Outcome Outcome
+}
+
+// A Spec describes a consumer.
+type Spec struct {
+	Prefetch  Limit // unsettled deliveries
+	Window    Limit // deliveries that have not reached user code
+	Priority  int
+	Exclusive bool
+	Pull      bool // gets messages only by asking, and counts as no consumer
+}
+
+// Code encodes or decodes s.
+func (s *Spec) Code(c *codec.Codec) {
+	for _, n := range [...]*int{&s.Prefetch.Count, &s.Prefetch.Bytes, &s.Window.Count, &s.Window.Bytes, &s.Priority} {
+		codec.Int(c, n)
+	}
+	c.Bool(&s.Exclusive)
+	c.Bool(&s.Pull)
+}
+
+// Code encodes or decodes t.
+func (t *Totals) Code(c *codec.Codec) {
+	for _, n := range [...]*int64{&t.Published, &t.Delivered, &t.Redelivered, &t.Acked, &t.Requeued, &t.Refused, &t.Duplicates, &t.Purged} {
+		codec.Int(c, n)
+	}
+	for i := range t.Dropped {
+		codec.Int(c, &t.DeadLettered[i])
+		codec.Int(c, &t.Dropped[i])
+	}
+}

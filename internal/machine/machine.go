@@ -1,0 +1,137 @@
+// Package machine is the contract between a broker and the deterministic state
+// machines that hold its messages. A machine has no locks, clock or randomness:
+// commands carry the time, and effects come out. The broker puts a mutex around
+// it, journals its outcomes, or feeds it replicated commands.
+package machine
+
+import (
+	"errors"
+	"time"
+
+	"github.com/warren/warren/internal/backlog"
+)
+
+// A Machine is not safe for concurrent use. Only Enqueue, Refuse and Apply change what it will do.
+type Machine interface {
+	// Admit says whether m fits behind others that the same commit is about to add.
+	Admit(now int64, m *Message, ahead backlog.Tally) Verdict
+	// Enqueue adds an admitted message. It keeps m.Data only if that is backlog.Large.
+	Enqueue(now int64, m *Message)
+	// Refuse counts, and may dead-letter, a message that was not admitted.
+	Refuse(now int64, m *Message)
+	Apply(c *Command) Result
+
+	// Fetch appends up to limit of the deliveries assigned to a consumer after the given tag.
+	// When it finds no more, the next assignment lists the consumer in Effects.Woken.
+	Fetch(dst []Delivery, consumer, after uint64, limit Limit) ([]Delivery, error)
+	// Holds reports whether the delivery still awaits its settlement.
+	Holds(consumer, tag uint64) bool
+	// DeadLetters returns the next entries waiting for their target, in order of Seq.
+	// The slice is valid until the next command.
+	DeadLetters() []backlog.Entry
+	Peek(limit Limit) ([]Delivery, error)
+	Stats() Stats
+
+	// Capture returns the state at this moment. Unless exact is set it may
+	// return nil, if a restart would keep nothing of it.
+	Capture(exact, memoryIsShort bool) Image
+	// Loader starts to fill a new machine. A restart keeps only what is durable
+	// and takes back what consumers held; otherwise the state is reproduced exactly.
+	Loader(restart bool) Loader
+}
+
+// An Image is a machine at one moment. Only Adopt needs the machine's lock.
+type Image interface {
+	Page() error                    // writes messages to the disk's segments
+	Segments(dst []uint64) []uint64 // appends those it refers to
+	Adopt()                         // frees the memory of what Page wrote
+	// Encode gives records for a Loader; whole ones refer to no segment.
+	Encode(whole bool, emit func(record []byte) error) error
+}
+
+// A Loader takes an image's records, then the journal's since, then Finish.
+type Loader interface {
+	Load(record []byte) error
+	Replay(record, ops []byte) error
+	// Finish makes the machine usable. After a crash, any message may have been delivered unrecorded.
+	Finish(crashed bool) error
+}
+
+// Effects is what a machine asks of its host, which reads it after each command.
+type Effects struct {
+	backlog.Ledger
+	Woken  []uint64 // consumers with something to fetch; the host empties it
+	Wake   int64    // when a Tick is needed; 0 for never
+	Dying  bool     // DeadLetters has more; the host clears it
+	Unused bool     // it should be deleted; the host clears it
+}
+
+// A Message is an envelope with the few facts that a machine acts on.
+type Message struct {
+	Data      []byte
+	DedupID   []byte
+	Size      uint32        // of the body
+	Attempts  uint32        // carried over from queues it died in
+	TTL       time.Duration // Never if it has none
+	Delay     time.Duration
+	Priority  uint8
+	Keyed     bool
+	Transient bool
+}
+
+// Never stands for a limit or duration that is not set.
+const Never = -1
+
+// A Verdict is the answer to Admit.
+type Verdict uint8
+
+const (
+	Accept Verdict = iota
+	Full           // refuse it
+	Wait           // try again when there may be room
+)
+
+// A Delivery is a message assigned to a consumer. Tags rise from 1 for each consumer.
+type Delivery struct {
+	Data        []byte
+	Tag         uint64
+	Attempts    uint32 // failed before this one
+	Redelivered bool
+}
+
+// A Limit bounds a read. One message may exceed Bytes.
+type Limit struct{ Count, Bytes int }
+
+// A Reason says why a message died. The numbers are part of the storage format.
+type Reason = uint8
+
+const (
+	Rejected Reason = 1 + iota
+	Expired
+	Overflowed
+	AttemptLimit
+)
+
+// Stats are a machine's present counts and its running totals.
+type Stats struct {
+	Ready, Delayed, Unacked, Dead backlog.Tally
+	Consumers                     int
+	Oldest                        int64 // arrival of the oldest ready message
+	Paused                        bool
+	Totals
+}
+
+// Totals count events. The arrays are indexed by Reason.
+type Totals struct {
+	Published, Delivered, Redelivered, Acked, Requeued int64
+	Refused, Duplicates, Purged                        int64
+	DeadLettered, Dropped                              [AttemptLimit + 1]int64
+}
+
+// What a command can fail with.
+var (
+	ErrNoConsumer = errors.New("no such consumer")
+	ErrExclusive  = errors.New("an exclusive consumer cannot share it")
+	ErrInUse      = errors.New("it has consumers")
+	ErrNotEmpty   = errors.New("it has messages")
+)

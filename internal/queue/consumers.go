@@ -1,0 +1,288 @@
+package queue
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/machine"
+)
+
+type consumer struct {
+	id   uint64
+	spec machine.Spec
+	held heldList
+
+	lastTag      uint64
+	started      uint64 // the last tag that has reached user code
+	waiting      int    // held deliveries after started,
+	waitingBytes int    // and their size
+	suspended    bool
+	cancelled    bool
+	woken        bool // its host has been told, and has not yet fetched everything
+
+	ring       *ring     // of its priority
+	prev, next *consumer // set while it has credit
+}
+
+type consumers struct {
+	byID       map[uint64]*consumer
+	subscribed int // not counting cancelled ones, or those that pull
+	exclusive  bool
+	rotation   rotation
+
+	// With a single active consumer:
+	line   []*consumer // those subscribed, the next to be active first
+	active *consumer
+}
+
+// A rotation has a ring for each consumer priority, highest first.
+type rotation struct {
+	rings    []*ring
+	eligible int
+}
+
+// A ring holds the consumers that have credit, in the order of their turns.
+type ring struct {
+	priority int
+	members  int
+	head     *consumer
+}
+
+func (r *rotation) next() *consumer {
+	for _, g := range r.rings {
+		if g.head != nil {
+			return g.head
+		}
+	}
+	return nil
+}
+
+func (r *rotation) join(c *consumer) {
+	i, found := slices.BinarySearchFunc(r.rings, c.spec.Priority, func(g *ring, p int) int { return cmp.Compare(p, g.priority) })
+	if !found {
+		r.rings = slices.Insert(r.rings, i, &ring{priority: c.spec.Priority})
+	}
+	c.ring = r.rings[i]
+	c.ring.members++
+}
+
+func (r *rotation) leave(c *consumer) {
+	r.set(c, false)
+	if c.ring.members--; c.ring.members == 0 {
+		r.rings = slices.DeleteFunc(r.rings, func(g *ring) bool { return g == c.ring })
+	}
+	c.ring = nil
+}
+
+// set puts c last in its ring, or takes it out, unless it is there already.
+func (r *rotation) set(c *consumer, eligible bool) {
+	switch g := c.ring; {
+	case eligible == (c.next != nil):
+	case !eligible:
+		if g.head == c {
+			g.head = c.next
+		}
+		if g.head == c {
+			g.head = nil
+		}
+		c.prev.next, c.next.prev = c.next, c.prev
+		c.prev, c.next = nil, nil
+		r.eligible--
+	case g.head == nil:
+		g.head, c.prev, c.next = c, c, c
+		r.eligible++
+	default:
+		c.prev, c.next = g.head.prev, g.head
+		c.prev.next, c.next.prev = c, c
+		r.eligible++
+	}
+}
+
+// open reports whether a message could be delivered now.
+func (q *Queue) open() bool { return q.rotation.eligible > 0 && !q.paused && q.crash.alone == 0 }
+
+func (c *consumer) hasCredit() bool {
+	return c.held.count < c.spec.Prefetch.Count && c.held.bytes < c.spec.Prefetch.Bytes &&
+		c.waiting < c.spec.Window.Count && c.waitingBytes < c.spec.Window.Bytes && !c.suspended
+}
+
+// review updates whether it is c's turn to come.
+func (q *Queue) review(c *consumer) {
+	if c.ring != nil {
+		q.rotation.set(c, c.hasCredit() && (!q.cfg.SingleActive || c == q.active && c == q.line[0]))
+	}
+}
+
+// elect hands over to the first in line once the active consumer has settled all it holds, which keeps the order.
+func (q *Queue) elect() {
+	if !q.cfg.SingleActive {
+		return
+	}
+	if old := q.active; old != nil {
+		q.review(old)
+		if old.held.count == 0 || old.cancelled && q.cfg.KeepActive {
+			q.active = nil
+		}
+	}
+	if q.active == nil && len(q.line) > 0 {
+		q.active = q.line[0]
+		q.review(q.active)
+	}
+}
+
+func (q *Queue) subscribe(id uint64, spec *machine.Spec) error {
+	if q.byID[id] != nil {
+		return nil
+	}
+	if !spec.Pull && (q.exclusive || spec.Exclusive && q.subscribed > 0) {
+		return machine.ErrExclusive
+	}
+	c := &consumer{id: id, spec: *spec}
+	q.add(c)
+	q.elect()
+	q.review(c)
+	return nil
+}
+
+func (q *Queue) add(c *consumer) {
+	if q.byID == nil {
+		q.byID = map[uint64]*consumer{}
+	}
+	if q.byID[c.id] = c; c.spec.Pull || c.cancelled {
+		return
+	}
+	q.subscribed++
+	q.exclusive = c.spec.Exclusive
+	q.rotation.join(c)
+	if q.cfg.SingleActive {
+		at := len(q.line)
+		for !q.cfg.KeepActive && at > 0 && q.line[at-1].spec.Priority < c.spec.Priority {
+			at--
+		}
+		q.line = slices.Insert(q.line, at, c)
+	}
+}
+
+func (q *Queue) cancel(c *consumer) {
+	if c.cancelled = true; c.ring == nil {
+		return
+	}
+	q.rotation.leave(c)
+	if i := slices.Index(q.line, c); i >= 0 {
+		q.line = slices.Delete(q.line, i, i+1)
+	}
+	q.exclusive = false
+	if q.subscribed--; q.subscribed == 0 {
+		q.fx.Unused = q.fx.Unused || q.cfg.AutoDelete
+		q.touch()
+	}
+}
+
+func (q *Queue) applyToConsumer(cmd *machine.Command) (r machine.Result) {
+	c := q.byID[cmd.Consumer]
+	if c == nil {
+		return machine.Result{Err: machine.ErrNoConsumer}
+	}
+	q.start(c, cmd.Tag, cmd.Doubt)
+	for i := range cmd.Settlements {
+		q.settle(c, &cmd.Settlements[i])
+	}
+	switch cmd.Kind {
+	case machine.Pull:
+		r.Count = q.pull(c)
+	case machine.Prefetch:
+		c.spec.Prefetch = cmd.Spec.Prefetch
+	case machine.Suspend:
+		c.suspended = true
+		q.settleAfter(c, cmd.Tag, machine.Restore)
+	case machine.Continue:
+		c.suspended = false
+	case machine.Cancel:
+		q.cancel(c)
+		q.settleAfter(c, cmd.Tag, machine.Restore)
+	case machine.Close:
+		q.remove(c, cmd.Tag, machine.Restore, machine.Nack)
+	case machine.Interrupt:
+		q.remove(c, cmd.Tag, machine.Restore, machine.Release)
+	case machine.Abandon:
+		q.remove(c, c.started, machine.Release, machine.Nack)
+	}
+	c.held.tidy()
+	q.elect()
+	q.review(c)
+	return r
+}
+
+func (q *Queue) pull(c *consumer) int {
+	q.touch()
+	// Unbounded, because stopping early would report a queue with messages as empty.
+	steps := 1<<31 - 1
+	if q.releaseDue(&steps); q.paused || !q.advance(c, &steps) {
+		return -1
+	}
+	q.advance(nil, &steps)
+	return int(q.readyTally().Count)
+}
+
+// remove ends c, giving its deliveries up to and after tag each their outcome.
+func (q *Queue) remove(c *consumer, tag uint64, after, upTo machine.Outcome) {
+	q.cancel(c)
+	q.settleAfter(c, tag, after)
+	q.settleAfter(c, 0, upTo)
+	if delete(q.byID, c.id); len(q.byID) == 0 {
+		q.byID = nil
+	}
+}
+
+func (q *Queue) assign(c *consumer, e *entry) {
+	q.markRedelivered(e)
+	if e.Flags&backlog.Suspect != 0 && !c.spec.Pull {
+		q.crash.isolate(q, e)
+	}
+	c.lastTag++
+	q.hold(c, c.lastTag, e)
+	if c.ring != nil {
+		if c.next != c {
+			c.ring.head = c.next
+		}
+		if !c.hasCredit() {
+			q.rotation.set(c, false)
+		}
+	}
+	q.wake(c)
+}
+
+func (q *Queue) wake(c *consumer) {
+	if !c.woken && !c.spec.Pull {
+		c.woken = true
+		q.fx.Woken = append(q.fx.Woken, c.id)
+	}
+}
+
+// Fetch implements machine.Machine.
+func (q *Queue) Fetch(dst []machine.Delivery, id, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
+	c := q.byID[id]
+	if c == nil {
+		return dst, machine.ErrNoConsumer
+	}
+	held := c.held.after(after)
+	if q.paused && !c.spec.Pull {
+		held = nil
+	}
+	for i := range held {
+		if limit.Count <= 0 || limit.Bytes <= 0 {
+			return dst, nil
+		}
+		if h := &held[i]; !h.settled() {
+			dst = append(dst, delivery(h.tag, &h.entry))
+			limit.Count, limit.Bytes = limit.Count-1, limit.Bytes-len(h.Data)
+		}
+	}
+	c.woken = false
+	return dst, nil
+}
+
+func delivery(tag uint64, e *entry) machine.Delivery {
+	return machine.Delivery{Data: e.Data, Tag: tag, Attempts: e.Attempts, Redelivered: e.Flags&backlog.Redelivered != 0}
+}

@@ -1,0 +1,77 @@
+package queue
+
+import (
+	"time"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/machine"
+)
+
+// patience is how long a suspect is left alone. A consumer that acknowledges
+// only whole batches would otherwise wait for ever.
+const patience = 5 * time.Second
+
+// isolation delivers the messages that were with user code during a crash one
+// at a time, so that another crash shows which of them is the cause.
+type isolation struct {
+	alone     uint64 // the Seq of the suspect that is out; nothing else is delivered meanwhile
+	until     int64  // 0 for as long as it takes
+	impatient bool   // patience has run out once, so only repeat suspects go alone
+}
+
+func (s *isolation) isolate(q *Queue, e *entry) {
+	switch {
+	case e.Flags&backlog.Repeat != 0:
+		s.alone, s.until = e.Seq, 0
+	case !s.impatient:
+		s.alone, s.until = e.Seq, clock.Add(q.now, patience)
+		q.wakeBy(s.until)
+	}
+}
+
+func (s *isolation) tick(q *Queue) {
+	switch {
+	case s.alone == 0 || s.until == 0:
+	case s.until <= q.now:
+		*s = isolation{impatient: true}
+	default:
+		q.wakeBy(s.until)
+	}
+}
+
+// takeBack makes ready the living messages that were loose when the process ended.
+func (q *Queue) takeBack(loose []*entry) {
+	started := 0
+	for _, e := range loose {
+		if e.Flags&backlog.Started != 0 {
+			started++
+		}
+	}
+	for _, e := range loose {
+		if e.Flags&backlog.Started != 0 && q.accuse(e, started == 1) {
+			q.kill(e, e.Flags&backlog.Keyed != 0, machine.AttemptLimit, "the process ended while handling it")
+		} else {
+			q.restore(e)
+		}
+	}
+}
+
+// accuse counts the attempt that a crash cut short, and reports whether it was the last.
+// Only a message that was out alone can be blamed.
+func (q *Queue) accuse(e *entry, alone bool) bool {
+	e.Attempts++
+	if e.Flags&backlog.Doubt != 0 {
+		e.Flags, alone = e.Flags|backlog.Grace, false
+	}
+	e.Flags = e.Flags&^(backlog.Started|backlog.Doubt) | backlog.Redelivered
+	if q.cfg.MaxAttempts == machine.Never {
+		return false
+	}
+	if e.Flags&backlog.Suspect != 0 {
+		// Crashing again settles the doubt about the first time.
+		e.Flags = e.Flags&^backlog.Grace | backlog.Repeat
+	}
+	e.Flags |= backlog.Suspect
+	return alone && q.exhausted(e)
+}

@@ -1,0 +1,204 @@
+package queue
+
+import (
+	"slices"
+	"sort"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/machine"
+)
+
+// held is an unacknowledged delivery.
+type held struct {
+	entry
+	tag uint64
+}
+
+func (h *held) settled() bool { return h.Seq == 0 }
+
+// A heldList is a consumer's deliveries by tag. Settled ones stay as gaps until
+// tidy, so that the usual lookup is a subtraction.
+type heldList struct {
+	items        []held
+	head         int // nothing before it is held
+	count, bytes int
+}
+
+func (l *heldList) add(tag uint64, e *entry) {
+	if len(l.items) == cap(l.items) && l.head > len(l.items)/2 {
+		n := copy(l.items, l.items[l.head:])
+		clear(l.items[n:])
+		l.items, l.head = l.items[:n], 0
+	}
+	l.items = append(l.items, held{*e, tag})
+	l.count++
+	l.bytes += int(e.Size)
+}
+
+// after returns the items with a higher tag, gaps included.
+func (l *heldList) after(tag uint64) []held {
+	items := l.items[l.head:]
+	if len(items) == 0 || tag >= items[len(items)-1].tag {
+		return nil
+	}
+	if tag < items[0].tag {
+		return items
+	}
+	if back := items[len(items)-1].tag - tag; back < uint64(len(items)) && items[len(items)-1-int(back)].tag == tag {
+		return items[len(items)-int(back):]
+	}
+	return items[sort.Search(len(items), func(i int) bool { return items[i].tag > tag }):]
+}
+
+func (l *heldList) find(tag uint64) *held {
+	if items := l.after(tag - 1); len(items) > 0 && items[0].tag == tag && !items[0].settled() {
+		return &items[0]
+	}
+	return nil
+}
+
+func (l *heldList) tidy() {
+	for l.head < len(l.items) && l.items[l.head].settled() {
+		l.head++
+	}
+	switch {
+	case l.count == 0 && cap(l.items) > 4096:
+		*l = heldList{}
+	case l.count == 0:
+		l.items, l.head = l.items[:0], 0
+	case len(l.items)-l.head > 2*l.count+64:
+		// The oldest have been overtaken by many, and may stay for long.
+		l.items = slices.DeleteFunc(l.items, func(h held) bool { return h.settled() })
+		l.head = 0
+		for i := range l.items[:(len(l.items)+1)/2] {
+			l.items[i].Own()
+		}
+	}
+}
+
+func (q *Queue) hold(c *consumer, tag uint64, e *entry) {
+	c.held.add(tag, e)
+	if tag > c.started {
+		c.waiting++
+		c.waitingBytes += int(e.Size)
+	}
+	q.unacked.Add(e, 1)
+	q.fx.Resident += e.Weight()
+}
+
+// Holds implements machine.Machine.
+func (q *Queue) Holds(id, tag uint64) bool {
+	c := q.byID[id]
+	return c != nil && c.held.find(tag) != nil
+}
+
+// start notes that the deliveries up to tag reach user code.
+func (q *Queue) start(c *consumer, tag uint64, doubt bool) {
+	if tag = min(tag, c.lastTag); tag <= c.started {
+		return
+	}
+	items := c.held.after(c.started)
+	for i := 0; i < len(items) && items[i].tag <= tag; i++ {
+		if h := &items[i]; !h.settled() {
+			c.waiting--
+			c.waitingBytes -= int(h.Size)
+			q.backlog.Start(&h.entry, doubt && i > 0)
+			q.countDelivery(&h.entry, 1)
+		}
+	}
+	c.started = tag
+}
+
+func (q *Queue) countDelivery(e *entry, n int64) {
+	if q.totals.Delivered += n; e.Flags&backlog.Redelivered != 0 {
+		q.totals.Redelivered += n
+	}
+}
+
+func (q *Queue) settle(c *consumer, s *machine.Settlement) {
+	if h := c.held.find(s.Tag); h != nil {
+		q.end(c, h, s)
+	}
+}
+
+func (q *Queue) settleAfter(c *consumer, tag uint64, outcome machine.Outcome) {
+	items := c.held.after(tag)
+	for i := range items {
+		if !items[i].settled() {
+			q.end(c, &items[i], &machine.Settlement{Outcome: outcome})
+		}
+	}
+}
+
+func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
+	e := &h.entry
+	c.held.count--
+	c.held.bytes -= int(e.Size)
+	if h.tag > c.started {
+		c.waiting--
+		c.waitingBytes -= int(e.Size)
+	}
+	q.unacked.Add(e, -1)
+	q.fx.Resident -= e.Weight()
+	if e.Seq == q.crash.alone {
+		q.crash.alone = 0
+	}
+	keyed := e.Flags&backlog.Keyed != 0
+	switch s.Outcome {
+	case machine.Ack:
+		q.totals.Acked++
+		if q.backlog.Remove(e); keyed {
+			q.releaseKey(e)
+		}
+	case machine.Reject:
+		e.Attempts++
+		q.kill(e, keyed, machine.Rejected, s.Error)
+	case machine.Restore:
+		if e.Flags&backlog.Started != 0 {
+			q.countDelivery(e, -1)
+			e.Flags &^= backlog.Started | backlog.Doubt
+			q.backlog.Update(e.Seq, e)
+		}
+		q.restore(e)
+	default:
+		q.requeue(e, s)
+	}
+	e.Data, e.Seq = nil, 0
+}
+
+func (q *Queue) exhausted(e *entry) bool {
+	limit := q.cfg.MaxAttempts
+	if limit != machine.Never && e.Flags&backlog.Grace != 0 {
+		limit++
+	}
+	return limit != machine.Never && int64(e.Attempts) >= limit
+}
+
+func (q *Queue) requeue(e *entry, s *machine.Settlement) {
+	keyed := e.Flags&backlog.Keyed != 0
+	e.Flags = e.Flags&^(backlog.Started|backlog.Doubt) | backlog.Redelivered
+	if s.Outcome == machine.Nack {
+		e.Flags &^= backlog.Suspect | backlog.Repeat // it ran without killing the process
+		if e.Attempts++; q.exhausted(e) {
+			q.kill(e, keyed, machine.AttemptLimit, s.Error)
+			return
+		}
+	}
+	q.totals.Requeued++
+	switch {
+	case s.Delay > 0:
+		e.Due = clock.Add(q.now, s.Delay)
+		q.backlog.Delay(e)
+		q.wakeBy(e.Due)
+	case q.cfg.Requeue == machine.ToBack && !keyed:
+		q.toBack(e)
+	case q.cfg.Requeue == machine.ToFront:
+		q.backlog.Update(e.Seq, e)
+		q.returns++
+		q.putBack(0, backlog.Rank{Major: -1, Minor: q.returns}, e)
+	default:
+		q.backlog.Update(e.Seq, e)
+		q.restore(e)
+	}
+}

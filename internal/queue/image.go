@@ -1,0 +1,279 @@
+package queue
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/codec"
+	"github.com/warren/warren/internal/machine"
+)
+
+// The kinds of note. Their numbers are part of the storage format.
+const (
+	noteExact       byte = 1 // what only a replica needs: consumers, turns and totals
+	notePaused      byte = 2
+	noteMarks       byte = 3 // of the deduplication window
+	noteRedelivered byte = 4
+)
+
+func (q *Queue) pausedNote() backlog.Note {
+	var c codec.Codec
+	c.Bool(&q.paused)
+	return backlog.Note{Kind: notePaused, Data: c.Buf}
+}
+
+// Capture implements machine.Machine.
+func (q *Queue) Capture(exact, memoryIsShort bool) machine.Image {
+	if !exact && !q.paused && q.waiting().Count+q.unacked.Count+q.dead().Count == 0 && q.seen.Len() == 0 {
+		return nil
+	}
+	m := q.backlog.Capture(memoryIsShort)
+	var c codec.Codec
+	codec.Int(&c, &q.redeliverThrough)
+	m.Notes = append(m.Notes, q.pausedNote(), backlog.Note{Kind: noteRedelivered, Data: c.Buf})
+	for _, marks := range q.seen.Records() {
+		m.Notes = append(m.Notes, backlog.Note{Kind: noteMarks, Data: marks})
+	}
+	m.Loose = append(make([]entry, 0, q.returned.Count+q.unacked.Count+q.dying.tally.Count), q.dying.entries...)
+	for i := range q.levels {
+		for _, r := range q.levels[i].returned.Items() {
+			m.Loose = append(m.Loose, r.Item)
+		}
+	}
+	for _, c := range q.byID {
+		for _, h := range c.held.after(0) {
+			if !h.settled() {
+				m.Loose = append(m.Loose, h.entry)
+			}
+		}
+	}
+	if exact {
+		var c codec.Codec
+		q.codeScalars(&c)
+		q.describe().code(&c)
+		m.Notes = append(m.Notes, backlog.Note{Kind: noteExact, Data: c.Buf})
+	}
+	return m
+}
+
+func (q *Queue) codeScalars(c *codec.Codec) {
+	q.cfg.Code(c)
+	q.totals.Code(c)
+	codec.Int(c, &q.now)
+	codec.Int(c, &q.lastUsed)
+	codec.Int(c, &q.returns)
+	codec.Int(c, &q.turn)
+	codec.Int(c, &q.fx.Wake)
+	codec.Int(c, &q.crash.alone)
+	codec.Int(c, &q.crash.until)
+	c.Bool(&q.crash.impatient)
+	c.Bool(&q.dying.stalled)
+}
+
+// A layout says where each loose entry is, and whose turn comes next.
+type layout struct {
+	consumers []consumerLayout // those in line first, in order
+	turns     []uint64         // consumers with credit
+	active    uint64
+	returned  []returnedLayout
+}
+
+type consumerLayout struct {
+	consumer
+	tags []struct{ tag, seq uint64 }
+}
+
+type returnedLayout struct {
+	seq   uint64
+	level uint8
+	rank  backlog.Rank
+}
+
+func (l *layout) code(c *codec.Codec) {
+	for i := range codec.Resize(c, &l.consumers) {
+		s := &l.consumers[i]
+		codec.Int(c, &s.id)
+		s.spec.Code(c)
+		codec.Int(c, &s.lastTag)
+		codec.Int(c, &s.started)
+		c.Bool(&s.suspended)
+		c.Bool(&s.cancelled)
+		for j := range codec.Resize(c, &s.tags) {
+			codec.Int(c, &s.tags[j].tag)
+			codec.Int(c, &s.tags[j].seq)
+		}
+	}
+	for i := range codec.Resize(c, &l.turns) {
+		codec.Int(c, &l.turns[i])
+	}
+	codec.Int(c, &l.active)
+	for i := range codec.Resize(c, &l.returned) {
+		r := &l.returned[i]
+		codec.Int(c, &r.seq)
+		codec.Int(c, &r.level)
+		codec.Int(c, &r.rank.Major)
+		codec.Int(c, &r.rank.Minor)
+	}
+}
+
+func (q *Queue) describe() *layout {
+	l := &layout{}
+	all := slices.Clone(q.line)
+	for _, id := range slices.Sorted(maps.Keys(q.byID)) {
+		if c := q.byID[id]; c.ring == nil || !q.cfg.SingleActive {
+			all = append(all, c)
+		}
+	}
+	for _, c := range all {
+		s := consumerLayout{consumer: *c}
+		for _, h := range c.held.after(0) {
+			if !h.settled() {
+				s.tags = append(s.tags, struct{ tag, seq uint64 }{h.tag, h.Seq})
+			}
+		}
+		l.consumers = append(l.consumers, s)
+	}
+	for _, g := range q.rotation.rings {
+		for c := g.head; c != nil; c = c.next {
+			if l.turns = append(l.turns, c.id); c.next == g.head {
+				break
+			}
+		}
+	}
+	if q.active != nil {
+		l.active = q.active.id
+	}
+	for i := range q.levels {
+		for _, r := range q.levels[i].returned.Items() {
+			l.returned = append(l.returned, returnedLayout{r.Item.Seq, uint8(i), r.Rank})
+		}
+	}
+	return l
+}
+
+type loader struct {
+	backlog.Loader
+	q      *Queue
+	layout layout
+}
+
+// Loader implements machine.Machine.
+func (q *Queue) Loader(restart bool) machine.Loader {
+	d := &loader{q: q}
+	d.Loader = backlog.Loader{Backlog: &q.backlog, Restart: restart, Note: d.note}
+	return d
+}
+
+func (d *loader) note(n backlog.Note) error {
+	q, c := d.q, codec.Reader(n.Data)
+	switch n.Kind {
+	case noteExact:
+		if !d.Restart {
+			q.codeScalars(c)
+			d.layout.code(c)
+		}
+	case notePaused:
+		c.Bool(&q.paused)
+	case noteRedelivered:
+		codec.Int(c, &q.redeliverThrough)
+	case noteMarks:
+		return q.seen.Load(n.Data)
+	default:
+		return codec.ErrMalformed
+	}
+	return c.Err
+}
+
+func (d *loader) Replay(record, ops []byte) error { return d.q.backlog.Replay(record, ops, d.note) }
+
+func (d *loader) Finish(crashed bool) error {
+	q := d.q
+	q.fx.Resident += q.seen.Weight()
+	if crashed {
+		q.redeliverThrough = q.backlog.LastSeq()
+	}
+	loose, lanes := q.backlog.Finish()
+	loose = slices.DeleteFunc(loose, func(e *entry) bool {
+		if e.Reason != 0 {
+			e.Reason = min(e.Reason, machine.AttemptLimit)
+			q.offer(e)
+		}
+		return e.Reason != 0
+	})
+	ownerless := d.findKeys(loose, lanes)
+	if d.Restart {
+		q.deadDone(nil)
+		q.takeBack(loose)
+	} else if !d.arrange(loose) {
+		return codec.ErrMalformed
+	}
+	for _, hash := range ownerless {
+		q.passKey(hash)
+	}
+	return q.fx.Err
+}
+
+// findKeys rebuilds the levels and the ordering keys. It returns the keys whose owner was transient.
+func (d *loader) findKeys(loose []*entry, lanes []*backlog.Lane) (ownerless []uint64) {
+	q := d.q
+	for _, e := range loose {
+		if e.Flags&backlog.Keyed != 0 {
+			q.keys.claim(e)
+		}
+	}
+	for _, r := range q.backlog.KeyedDelayed() {
+		q.keys.claim(&r.Item)
+	}
+	var e entry
+	for _, l := range lanes {
+		if l.ID() < backlog.Dead {
+			q.level(uint8(l.ID()))
+		} else if l.ID() > backlog.Dead && q.backlog.Peek(l, &e) {
+			if q.keys.claim(&e) {
+				ownerless = append(ownerless, hashKey(&e))
+			}
+			q.keys.link(hashKey(&e), l)
+		}
+	}
+	return ownerless
+}
+
+// arrange puts the loose entries where the layout has them, and reports whether the two agree.
+func (d *loader) arrange(loose []*entry) bool {
+	q, wake := d.q, d.q.fx.Wake
+	find := func(seq uint64) *entry {
+		if i, ok := slices.BinarySearchFunc(loose, seq, func(e *entry, seq uint64) int { return cmp.Compare(e.Seq, seq) }); ok {
+			return loose[i]
+		}
+		return nil
+	}
+	for _, r := range d.layout.returned {
+		e := find(r.seq)
+		if e == nil {
+			return false
+		}
+		q.putBack(r.level, r.rank, e)
+	}
+	for _, s := range d.layout.consumers {
+		c := new(s.consumer)
+		q.add(c)
+		for _, t := range s.tags {
+			e := find(t.seq)
+			if e == nil {
+				return false
+			}
+			q.hold(c, t.tag, e)
+		}
+	}
+	for _, id := range d.layout.turns {
+		c := q.byID[id]
+		if c == nil || c.ring == nil {
+			return false
+		}
+		q.rotation.set(c, true)
+	}
+	q.active, q.fx.Wake = q.byID[d.layout.active], wake
+	return true
+}
