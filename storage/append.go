@@ -5,6 +5,9 @@ import (
 	"time"
 )
 
+// earlyWrite is how much is worth writing while a sync is still running.
+const earlyWrite = 512 << 10
+
 // A Ticket stands for an appended record. Tickets increase in journal order.
 // Zero means that there is nothing to wait for.
 type Ticket uint64
@@ -26,7 +29,7 @@ func (s *Store) Append(record []byte) Ticket {
 	n := s.buffer.add(record, 0)
 	s.journalBytes.Add(n)
 	s.buffered.Add(n)
-	if len(s.buffer.chunks) > 1 && s.group.syncing {
+	if s.buffer.size >= earlyWrite && s.group.syncing {
 		s.group.write.wake.send() // overlap the next write with this sync
 	}
 	return t

@@ -34,7 +34,7 @@ func (s *Store) Cut() Cut {
 		s.buffer.chunks = append(s.buffer.chunks, chunk{cut: c.first})
 	case !errors.Is(err, ErrClosed):
 		s.failure.dropping = false
-		s.failure.loseUpTo(c.ticket)
+		s.failure.loseUpTo(c.ticket - 1) // the last ticket is sound, for Close and Backup to wait on
 	}
 	return c
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -201,6 +202,25 @@ func (d disk) writeFile(path string, fill func(*file) error) error {
 		return err
 	}
 	return f.finish(fill(f))
+}
+
+// rewrite ends a file at to, and syncs it after writing the bytes since from
+// once more. Had an earlier sync of them failed, they would still be
+// read from the cache, yet no further sync would send them to the disk.
+func (d disk) rewrite(path string, from, to int64) error {
+	src, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer closeRead(src)
+	f, err := d.reopen(path, from)
+	if err != nil {
+		return err
+	}
+	if err = f.os.Truncate(to); err == nil {
+		_, err = io.Copy(f, io.NewSectionReader(src, from, to-from))
+	}
+	return f.finish(err)
 }
 
 func (f *file) Write(b []byte) (int, error) {

@@ -21,13 +21,14 @@ import (
 // from a damaged frame.
 const (
 	frameHeader = 32
-	maxFrame    = 256 << 10
+	maxFrame    = 2 << 20
 	maxEntry    = maxFrame + binary.MaxVarintLen32
 
 	pieceHeader    = 8
-	pieceMore      = 1 << 31 // the record goes on in the next piece
-	pieceContinues = 1 << 30 // the record began in an earlier piece
-	pieceManifest  = 1 << 29 // the record is the store's own
+	maxPiece       = 64 << 10 // bounds the work of looking for one amid damage
+	pieceMore      = 1 << 31  // the record goes on in the next piece
+	pieceContinues = 1 << 30  // the record began in an earlier piece
+	pieceManifest  = 1 << 29  // the record is the store's own
 	pieceLength    = 1<<29 - 1
 )
 
@@ -76,7 +77,7 @@ func pieceSize(b []byte) int {
 	if len(b) < pieceHeader {
 		return 0
 	}
-	if n := pieceHeader + int(le.Uint32(b)&pieceLength); n <= min(len(b), maxFrame) {
+	if n := pieceHeader + int(le.Uint32(b)&pieceLength); n <= min(len(b), pieceHeader+maxPiece) {
 		return n
 	}
 	return 0
@@ -139,17 +140,20 @@ type chunk struct {
 	cut   *uint64 // receives the index of the first frame after the cut
 }
 
-const maxFreeFrames = 12
+const maxFreeFrames = 3
 
 // add copies record and returns the room it took.
 func (b *buffer) add(record []byte, flags uint32) int64 {
 	before := b.size
 	for {
 		f := b.room()
-		n := min(len(record), maxFrame-pieceHeader-len(*f))
+		n := min(len(record), maxPiece, maxFrame-pieceHeader-len(*f))
 		word := flags | uint32(n)
 		if n < len(record) {
 			word |= pieceMore
+		}
+		if need := len(*f) + pieceHeader + n; need > cap(*f) {
+			*f = append(make([]byte, 0, min(4*need, maxFrame)), *f...)
 		}
 		*f = append(le.AppendUint64(*f, uint64(word)), record[:n]...)
 		b.size += int64(pieceHeader + n)

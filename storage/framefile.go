@@ -22,7 +22,7 @@ func (w *frameWriter) add(record []byte, flags uint32) error {
 	if w.err == nil {
 		w.buffer.add(record, flags)
 	}
-	if w.buffer.size >= 4*maxFrame {
+	if w.buffer.size >= maxFrame/2 {
 		return w.flush()
 	}
 	return w.err
@@ -71,7 +71,7 @@ func (r *frameReader) read(ctx context.Context, path string, from, to int64) err
 		return err
 	}
 	defer closeRead(f)
-	if size := int(min(max(to-from, 0), 4*maxEntry)); len(r.buf) < size {
+	if size := int(min(max(to-from, 0), 2*maxEntry)); len(r.buf) < size {
 		r.buf = make([]byte, size)
 	}
 	var window []byte

@@ -3,7 +3,6 @@ package storage
 import (
 	"errors"
 	"fmt"
-	"io"
 	"math"
 	"math/bits"
 	"os"
@@ -14,9 +13,9 @@ import (
 	"github.com/tidwall/wal"
 )
 
-// journalFileSize bounds the memory of tidwall/wal, which keeps a copy of the
-// file it appends to.
-const journalFileSize = 4 << 20
+// journalFileSize is small because tidwall/wal keeps the file it appends to in a
+// growing slice, and the fewer frames that holds, the less is copied.
+const journalFileSize = 2 << 20
 
 // journal appends frames to a tidwall/wal log.
 //
@@ -32,6 +31,7 @@ type journal struct {
 	tail    *journalFile
 	retired []*journalFile // full, and not yet synced
 	next    uint64         // the next frame's index
+	batch   wal.Batch      // outlives the log, unlike the log's own
 
 	// Guarded by Store.syncMu.
 	durable position // where the synced part ends
@@ -124,7 +124,9 @@ func (j *journal) write(chunks []chunk) error {
 		if err := j.disk.allow("write", f.os.Name()); err != nil {
 			return err
 		}
-		if err := j.tail.log.Write(index, c.frame); err != nil {
+		j.batch.Clear()
+		j.batch.Write(index, c.frame)
+		if err := j.tail.log.WriteBatch(&j.batch); err != nil {
 			return err
 		}
 		f.size += int64(len(c.frame) + (bits.Len(uint(len(c.frame)))+6)/7)
@@ -241,7 +243,7 @@ func (j *journal) resume(found *journalSurvey) error {
 				to = found.end.offset
 			}
 			if from < f.size || f.size == 0 {
-				changed, err = true, j.rewrite(j.disk.journalPath(f.number), from, to)
+				changed, err = true, j.disk.rewrite(j.disk.journalPath(f.number), from, to)
 			}
 		}
 		if err != nil {
@@ -256,23 +258,4 @@ func (j *journal) resume(found *journalSurvey) error {
 	j.next, j.durable, j.marker = found.next, found.end, found.marker
 	j.syncedIndex.Store(found.next - 1)
 	return j.open(found.end)
-}
-
-// rewrite ends a file at to, and syncs it after writing the bytes since from
-// once more. Had the last process's sync of them failed, they would still be
-// read from the cache, yet no further sync would send them to the disk.
-func (j *journal) rewrite(path string, from, to int64) error {
-	src, err := os.Open(path)
-	if err != nil {
-		return err
-	}
-	defer closeRead(src)
-	f, err := j.disk.reopen(path, from)
-	if err != nil {
-		return err
-	}
-	if err = f.os.Truncate(to); err == nil {
-		_, err = io.Copy(f, io.NewSectionReader(src, from, to-from))
-	}
-	return f.finish(err)
 }

@@ -76,6 +76,7 @@ type segment struct {
 	synced   int64
 	lost     []span
 	open     bool // may be appended to
+	doubtful bool // a sync of it may have failed
 	dropped  bool
 }
 
@@ -268,7 +269,12 @@ func (g *segments) sync(dirty map[SegmentID]*segment) error {
 	created := false
 	for id, seg := range dirty {
 		created = created || seg.synced == 0
+		again := seg.doubtful
+		seg.doubtful = true
 		syncs.Go(func() error {
+			if again {
+				return g.disk.rewrite(g.disk.segmentPath(id), seg.synced, seg.size)
+			}
 			f, err := g.disk.reopen(g.disk.segmentPath(id), 0)
 			if err != nil {
 				return err
@@ -284,7 +290,7 @@ func (g *segments) sync(dirty map[SegmentID]*segment) error {
 		return err
 	}
 	for _, seg := range dirty {
-		seg.synced = seg.size
+		seg.synced, seg.doubtful = seg.size, false
 	}
 	return nil
 }

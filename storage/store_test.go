@@ -3,6 +3,7 @@ package storage
 import (
 	"bytes"
 	"fmt"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -82,9 +83,9 @@ func pattern(seed, n int) string {
 }
 
 func TestRecordsOfEverySizeComeBack(t *testing.T) {
-	const room = maxFrame - frameHeader - pieceHeader
+	const room = maxFrame - frameHeader - maxFrame/maxPiece*pieceHeader
 	var want []string
-	for i, n := range []int{0, 1, 100, room - 1, room, room + 1, 0, 2 * room, 2*journalFileSize + 5, 7} {
+	for i, n := range []int{0, 1, 100, maxPiece, maxPiece + 1, room - 1, room, room + 1, 0, 2*journalFileSize + 5, 7} {
 		want = append(want, pattern(i, n))
 	}
 	s := open(t, t.TempDir(), Options{})
@@ -93,12 +94,12 @@ func TestRecordsOfEverySizeComeBack(t *testing.T) {
 		s.Append([]byte(r))
 	}
 	s = s.reopen(t)
-	require.True(t, fmt.Sprint(append(want, want...)) == fmt.Sprint(s.journal))
+	require.True(t, slices.Equal(append(want, want...), s.journal))
 
 	require.NoError(t, s.Commit(s.Cut(), nil, nil, emitting(want...)))
 	s = s.reopen(t)
 	require.Empty(t, s.journal)
-	require.True(t, fmt.Sprint(want) == fmt.Sprint(s.checkpoint))
+	require.True(t, slices.Equal(want, s.checkpoint))
 }
 
 func TestCheckpointReplacesJournalUpToCut(t *testing.T) {

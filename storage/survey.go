@@ -13,7 +13,7 @@ import (
 )
 
 // Damage is a part of a folder that cannot be read. As an error, it is [ErrDamaged].
-type Damage struct {
+type Damage struct { //nolint:errname // first of all an entry in a Report
 	File   string
 	Offset int64
 	Length int64 // zero if unknown
