@@ -40,7 +40,7 @@ type Config struct {
 	AutoDelete, SingleActive bool
 
 	// RabbitMQ's oddities, documented in package warren.
-	TwoPriorities, AdmitOneOver, CarryAttempts, HeadOnly, KeepActive, EmptyWhenUnacked bool
+	TwoPriorities, AdmitOneOver, CarryAttempts, HeadOnly, KeepActive, EagerFailover, EmptyWhenUnacked bool
 }
 
 // Code encodes or decodes g.
@@ -57,7 +57,8 @@ func (g *Config) Code(c *codec.Codec) {
 	codec.Int(c, &g.MaxPriority)
 	codec.Int(c, &g.Keep)
 	for _, b := range [...]*bool{
-		&g.AutoDelete, &g.SingleActive, &g.TwoPriorities, &g.AdmitOneOver, &g.CarryAttempts, &g.HeadOnly, &g.KeepActive, &g.EmptyWhenUnacked,
+		&g.AutoDelete, &g.SingleActive, &g.TwoPriorities, &g.AdmitOneOver, &g.CarryAttempts, &g.HeadOnly,
+		&g.KeepActive, &g.EagerFailover, &g.EmptyWhenUnacked,
 	} {
 		c.Bool(b)
 	}

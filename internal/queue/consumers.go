@@ -121,7 +121,7 @@ func (q *Queue) elect() {
 	}
 	if old := q.active; old != nil {
 		q.review(old)
-		if old.held.count == 0 || old.cancelled && q.cfg.KeepActive {
+		if old.held.count == 0 || old.cancelled && q.cfg.EagerFailover {
 			q.active = nil
 		}
 	}

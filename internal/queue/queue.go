@@ -89,7 +89,7 @@ func (q *Queue) Enqueue(now int64, m *machine.Message) {
 	case e.Due != 0 && !m.Keyed:
 		q.backlog.PushDelayed(&e)
 		q.wakeBy(e.Due)
-	case q.readyTally().Count == 0 && q.backlog.Delayed.Count == 0 && e.Due == 0 && q.open() && (!m.Keyed || q.keys.claim(&e)):
+	case q.readyTally().Count == 0 && e.Due == 0 && q.open() && (!m.Keyed || q.keys.claim(&e)):
 		// Straight to a consumer, which is the one way to deliver a message with a TTL of zero.
 		q.backlog.PushLoose(&e)
 		q.assign(q.rotation.next(), &e)
