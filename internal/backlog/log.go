@@ -126,6 +126,9 @@ func (g *Log) note(queue uint64, n Note) {
 
 // Sections shows each queue's part of a record that a Log built.
 func Sections(record []byte, visit func(queue uint64, ops []byte) error) error {
+	if len(record) == 0 {
+		return codec.ErrMalformed
+	}
 	for r := (reader{buf: record[1:]}); len(r.buf) > 0; {
 		queue := r.uvarint()
 		ops := r.bytes(uint64(le.Uint32(r.fixed(4))))

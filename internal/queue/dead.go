@@ -67,6 +67,7 @@ func (q *Queue) bury(old uint64, e *entry) {
 func (d *dying) hasRoom() bool { return len(d.entries) < maxDying && d.tally.Bytes < maxDyingBytes }
 
 func (q *Queue) offer(e *entry) {
+	e.Reason = min(e.Reason, machine.AttemptLimit) // it may come from disk, and indexes the totals
 	q.dying.entries = append(q.dying.entries, *e)
 	q.dying.tally.Add(e, 1)
 	q.fx.Resident += e.Weight()

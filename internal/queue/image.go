@@ -197,7 +197,6 @@ func (d *loader) Finish(crashed bool) error {
 	loose, lanes := q.backlog.Finish()
 	loose = slices.DeleteFunc(loose, func(e *entry) bool {
 		if e.Reason != 0 {
-			e.Reason = min(e.Reason, machine.AttemptLimit)
 			q.offer(e)
 		}
 		return e.Reason != 0

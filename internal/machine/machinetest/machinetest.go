@@ -1,0 +1,204 @@
+// Package machinetest hosts a machine for tests, with a journal and a disk in memory.
+package machinetest
+
+import (
+	"bytes"
+	"io/fs"
+	"maps"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/envelope"
+	"github.com/warren/warren/internal/machine"
+)
+
+// A Disk keeps segments in memory.
+type Disk struct {
+	Segments map[uint64][]byte
+	Reads    int
+	Fail     func(backlog.Location) error // if set, is asked before each read
+	last     uint64
+}
+
+// Read implements backlog.Disk.
+func (d *Disk) Read(at backlog.Location) ([]byte, error) {
+	d.Reads++
+	if d.Fail != nil {
+		if err := d.Fail(at); err != nil {
+			return nil, err
+		}
+	}
+	segment := d.Segments[at.Segment]
+	if uint64(at.Offset)+uint64(at.Length) > uint64(len(segment)) {
+		return nil, fs.ErrNotExist
+	}
+	return bytes.Clone(segment[at.Offset:][:at.Length]), nil
+}
+
+// Write implements backlog.Disk.
+func (d *Disk) Write(segment uint64, blocks [][][]byte) (places []backlog.Location, _ error) {
+	if d.Segments == nil {
+		d.Segments = map[uint64][]byte{}
+	}
+	if d.Segments[segment] == nil {
+		d.last++
+		segment = d.last
+	}
+	for _, parts := range blocks {
+		block := slices.Concat(parts...)
+		places = append(places, backlog.Location{Segment: segment, Offset: uint32(len(d.Segments[segment])), Length: uint32(len(block))})
+		d.Segments[segment] = append(d.Segments[segment], block...)
+	}
+	return places, nil
+}
+
+// Size returns the bytes in all segments.
+func (d *Disk) Size() (n int) {
+	for _, s := range d.Segments {
+		n += len(s)
+	}
+	return n
+}
+
+// A Host journals what its machine does, and can replace it with one rebuilt from that.
+type Host struct {
+	machine.Machine
+	Effects *machine.Effects
+	Disk    Disk
+	Image   [][]byte // the records of the last checkpoint
+	Journal [][]byte // and those since
+
+	t      testing.TB
+	build  func(*machine.Effects, backlog.Disk) machine.Machine
+	log    backlog.Log
+	paging machine.Image // between Cut and Commit
+	cut    int
+}
+
+// New returns a host of the machines that build makes.
+func New(t testing.TB, build func(*machine.Effects, backlog.Disk) machine.Machine) *Host {
+	h := &Host{t: t, build: build}
+	h.renew()
+	h.Effects.Log = &h.log
+	return h
+}
+
+func (h *Host) renew() {
+	h.Effects = &machine.Effects{Ledger: backlog.Ledger{ID: 1}}
+	h.Machine, h.paging, h.cut = h.build(h.Effects, &h.Disk), nil, -1
+	h.log.Reset(0)
+}
+
+func (h *Host) flush() {
+	if record := h.log.Record(); record != nil {
+		h.Journal = append(h.Journal, bytes.Clone(record))
+	}
+	h.log.Reset(0)
+}
+
+// Publish offers m, and adds or refuses it as the verdict says.
+func (h *Host) Publish(now int64, m machine.Message) machine.Verdict {
+	defer h.flush()
+	m.Data = bytes.Clone(m.Data)
+	verdict := h.Admit(now, &m, backlog.Tally{})
+	switch verdict {
+	case machine.Accept:
+		h.Enqueue(now, &m)
+	case machine.Full:
+		h.Refuse(now, &m)
+	}
+	if len(m.Data) <= backlog.Large {
+		clear(m.Data) // a broker uses this buffer again
+	}
+	return verdict
+}
+
+// Do applies a command.
+func (h *Host) Do(c machine.Command) machine.Result {
+	defer h.flush()
+	return h.Apply(&c)
+}
+
+// Cut starts a checkpoint, unless one is under way. The machine may change until Commit.
+func (h *Host) Cut(memoryIsShort bool) {
+	if h.cut < 0 {
+		h.paging, h.cut = h.Capture(false, memoryIsShort), len(h.Journal)
+	}
+}
+
+// Commit finishes the checkpoint under way, if any, and deletes the segments that it does not need.
+func (h *Host) Commit() {
+	if h.cut < 0 {
+		return
+	}
+	var keep []uint64
+	if h.Image = nil; h.paging != nil {
+		require.NoError(h.t, h.paging.Page())
+		h.Image, keep = h.encode(h.paging, false), h.paging.Segments(nil)
+		h.paging.Adopt()
+	}
+	maps.DeleteFunc(h.Disk.Segments, func(id uint64, _ []byte) bool { return !slices.Contains(keep, id) })
+	h.Journal, h.paging, h.cut = h.Journal[h.cut:], nil, -1
+}
+
+// Checkpoint pages out all that it can.
+func (h *Host) Checkpoint() {
+	h.Commit()
+	h.Cut(true)
+	h.Commit()
+}
+
+func (h *Host) encode(m machine.Image, whole bool) (records [][]byte) {
+	require.NoError(h.t, m.Encode(whole, func(record []byte) error {
+		records = append(records, bytes.Clone(record))
+		return nil
+	}))
+	return records
+}
+
+// Restart rebuilds the machine from the last checkpoint and the journal.
+func (h *Host) Restart(crashed bool) {
+	h.load(true, crashed, h.Image, h.Journal)
+}
+
+// Snapshot returns the records of an exact image that refers to no segment.
+func (h *Host) Snapshot() [][]byte { return h.encode(h.Capture(true, false), true) }
+
+// Replace swaps the machine for one loaded from its exact image, as a new replica is.
+func (h *Host) Replace() { h.load(false, false, h.Snapshot(), nil) }
+
+func (h *Host) load(restart, crashed bool, image, journal [][]byte) {
+	h.renew()
+	loader := h.Loader(restart)
+	for _, record := range image {
+		require.NoError(h.t, loader.Load(record))
+		clear(record)
+	}
+	for _, record := range journal {
+		require.NoError(h.t, backlog.Sections(record, func(_ uint64, ops []byte) error { return loader.Replay(record, ops) }))
+		clear(record)
+	}
+	require.NoError(h.t, loader.Finish(crashed))
+	h.Effects.Log = &h.log
+	h.Cut(false)
+	h.Commit()
+}
+
+// Message returns a message with no TTL, and with an ordering key unless key is empty.
+func Message(key string, body []byte) machine.Message {
+	data := envelope.Begin(nil, "", "")
+	if key != "" {
+		data = envelope.AppendNotes(data, 0, &envelope.Notes{OrderingKey: key})
+	}
+	return machine.Message{Data: append(data, body...), Size: uint32(len(body)), TTL: machine.Never, Keyed: key != ""}
+}
+
+// Body returns the body in an envelope.
+func Body(data []byte) []byte {
+	var v envelope.View
+	v.Open(data)
+	return v.Body
+}
