@@ -53,6 +53,8 @@ type Image interface {
 type Loader interface {
 	Load(record []byte) error
 	Replay(record, ops []byte) error
+	// Configure replaces the settings, which may have changed in the journal.
+	Configure(Config)
 	// Finish makes the machine usable. After a crash, any message may have been delivered unrecorded.
 	Finish(crashed bool) error
 }
@@ -132,6 +134,6 @@ type Totals struct {
 var (
 	ErrNoConsumer = errors.New("no such consumer")
 	ErrExclusive  = errors.New("an exclusive consumer cannot share it")
-	ErrInUse      = errors.New("it has consumers")
+	ErrInUse      = errors.New("it is in use")
 	ErrNotEmpty   = errors.New("it has messages")
 )

@@ -188,6 +188,8 @@ func (d *loader) note(n backlog.Note) error {
 
 func (d *loader) Replay(record, ops []byte) error { return d.q.backlog.Replay(record, ops, d.note) }
 
+func (d *loader) Configure(cfg machine.Config) { d.q.cfg = cfg }
+
 func (d *loader) Finish(crashed bool) error {
 	q := d.q
 	q.fx.Resident += q.seen.Weight()

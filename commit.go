@@ -1,0 +1,360 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/storage"
+)
+
+// A commit is the one way in which hosts change: lock them in order, apply,
+// journal one record, unlock, and follow up. Waiting for the disk comes after.
+type commit struct {
+	broker *Broker
+	now    int64
+	mode   mode
+
+	items   []item
+	targets []*host // of all the items, end to end
+	size    int     // of their envelopes
+	settles []settle
+
+	hosts    []*host // those to lock
+	journals bool    // some of them are durable
+	log      backlog.Log
+	follow   []*host
+
+	encoder
+	router
+}
+
+// A mode says how much fails with a queue that is full.
+type mode uint8
+
+const (
+	eachMessage mode = iota // the message, in all its queues
+	eachQueue               // only that queue's copy
+	everything              // the whole commit
+)
+
+// An item is one message and where it goes.
+type item struct {
+	machine.Message
+	first, end int // its targets
+	index      int // in the caller's batch
+	err        error
+}
+
+var commits = sync.Pool{New: func() any { return new(commit) }}
+
+func newCommit(b *Broker) *commit {
+	c, _ := commits.Get().(*commit)
+	c.broker = b
+	return c
+}
+
+// free follows up, and gives the commit back to the pool.
+func (c *commit) free() {
+	if len(c.follow) > 0 {
+		c.followUp()
+	}
+	c.reset()
+	c.broker, c.mode = nil, eachMessage
+	const most = 2 << 20
+	if cap(c.buf)+cap(c.scratch)+c.log.Cap() <= 2*most && cap(c.items)*128+cap(c.targets)*8 <= most {
+		commits.Put(c)
+	}
+}
+
+// reset empties the commit for more messages.
+func (c *commit) reset() {
+	for i := range c.items {
+		c.items[i].Data, c.items[i].DedupID = nil, nil
+	}
+	c.items, c.targets, c.hosts, c.buf, c.size = c.items[:0], c.targets[:0], c.hosts[:0], c.buf[:0], 0
+	if len(c.settles) > 0 {
+		clear(c.settles)
+		c.settles = c.settles[:0]
+	}
+}
+
+// followUp works through dead letters and what they cause in turn. A loop that
+// goes on, as rejections may, is left to timers so that no caller is caught in it.
+func (c *commit) followUp() {
+	const rounds = 16
+	work := c.follow
+	for range rounds {
+		var next []*host
+		for _, h := range work {
+			next = h.followUp(next)
+		}
+		if work = next; len(work) == 0 {
+			break
+		}
+	}
+	for _, h := range work {
+		h.retry()
+	}
+	c.follow = c.follow[:0]
+}
+
+// lock takes the locks of c.hosts, which may be in any order and repeat.
+func (c *commit) lock() {
+	if len(c.hosts) > 1 {
+		slices.SortFunc(c.hosts, compareHosts)
+		c.hosts = slices.Compact(c.hosts)
+	}
+	c.now, c.journals = c.broker.clock.Now(), false
+	for _, h := range c.hosts {
+		if h.mu.Lock(); h.durable {
+			h.fx.Log, c.journals = &c.log, true
+		}
+	}
+	if c.journals {
+		c.log.Reset(recordOutcomes)
+	}
+}
+
+// unlock journals all that happened under the locks as one record, and returns its ticket if there was one.
+func (c *commit) unlock() (ticket storage.Ticket) {
+	if c.journals {
+		if record := c.log.Record(); record != nil {
+			ticket = c.broker.disk.append(record)
+		}
+	}
+	for _, h := range c.hosts {
+		if h.fx.Log = nil; h.release() {
+			c.follow = append(c.follow, h)
+		}
+	}
+	c.hosts = c.hosts[:0]
+	return ticket
+}
+
+// include adds the targets of items to the hosts to lock.
+func (c *commit) include(items []item) {
+	if len(items) == 0 {
+		return
+	}
+	var last *host
+	for _, h := range c.targets[items[0].first:items[len(items)-1].end] {
+		if h != last {
+			c.hosts, last = append(c.hosts, h), h
+		}
+	}
+}
+
+// stores reports whether h journals the item.
+func (it *item) stores(h *host) bool { return h.durable && (!it.Transient || h.keepsAll) }
+
+// run applies the commit, waiting for room where a queue asks for that. Each item is
+// left with its error. The result is what to wait for, or the failure of the whole.
+func (c *commit) run(ctx context.Context) (Confirm, error) {
+	var ticket storage.Ticket
+	for items := c.items; ; {
+		done, room, t, err := c.attempt(items)
+		ticket, items = max(ticket, t), items[done:]
+		if err == nil && room != nil {
+			c.followUp()
+			if err = c.broker.wait(ctx, room); err == nil {
+				continue
+			}
+			err = fmt.Errorf("warren: waiting for room: %w: %w", ErrQueueFull, err)
+		}
+		if err != nil && c.mode != everything {
+			for i := range items {
+				items[i].err = err
+			}
+			err = nil
+		}
+		return Confirm{disk: c.broker.disk, ticket: ticket}, err
+	}
+}
+
+func (b *Broker) wait(ctx context.Context, event <-chan struct{}) error {
+	select {
+	case <-event:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-b.running.Done():
+		return errBrokerClosed
+	}
+}
+
+// attempt applies items up to the first that must wait for room, and then, if none must, the settlements.
+func (c *commit) attempt(items []item) (done int, room <-chan struct{}, ticket storage.Ticket, err error) {
+	if len(c.settles) > 0 {
+		defer c.lockConsumers()()
+	}
+	c.include(items)
+	c.lock()
+	var blocker *host
+	if c.mode == everything {
+		blocker, err = c.admitAll(items)
+	}
+	stored := false
+	for ; done < len(items) && blocker == nil && err == nil; done++ {
+		it := &items[done]
+		if c.mode != everything {
+			if blocker = c.admit(it); blocker != nil {
+				break
+			}
+		}
+		stored = c.enqueue(it) || stored
+	}
+	if blocker != nil {
+		if blocker.room == nil {
+			blocker.room = make(chan struct{})
+		}
+		room = blocker.room
+	} else if err == nil && len(c.settles) > 0 {
+		stored = c.applySettles() || stored
+	}
+	switch ticket = c.unlock(); {
+	case !stored:
+		ticket = 0
+	case ticket == 0:
+		// All were duplicates, whose originals may not be synced yet.
+		ticket = c.broker.disk.mark()
+	}
+	return done, room, ticket, err
+}
+
+// verdict asks one host about one item. A host that has been deleted since routing is no obstacle.
+func (c *commit) verdict(it *item, h *host, ahead backlog.Tally) (wait bool, err error) {
+	if h.ended != nil {
+		return false, nil
+	}
+	if it.stores(h) {
+		if err := c.broker.disk.err(); err != nil {
+			return false, err
+		}
+	}
+	switch h.machine.Admit(c.now, &it.Message, ahead) {
+	case machine.Wait:
+		return true, nil
+	case machine.Full:
+		return false, fullError{h}
+	}
+	return false, nil
+}
+
+// fullError is made without allocating, since a full queue may refuse at a high rate.
+type fullError struct{ host *host }
+
+func (e fullError) Error() string { return e.host.fault(ErrQueueFull).Error() }
+func (e fullError) Unwrap() error { return ErrQueueFull }
+
+// admit strikes out the targets that will not get the item, unless it returns one to wait for.
+func (c *commit) admit(it *item) (blocker *host) {
+	targets := c.targets[it.first:it.end]
+	var refusal error
+	for _, h := range targets {
+		wait, err := c.verdict(it, h, backlog.Tally{})
+		if refusal = cmp.Or(refusal, err); wait && blocker == nil {
+			blocker = h
+		}
+	}
+	if blocker != nil && (refusal == nil || c.mode == eachQueue) {
+		return blocker
+	}
+	if it.err = cmp.Or(refusal, c.deserted(targets)); it.err == nil {
+		return nil
+	}
+	it.end = it.first
+	for _, h := range targets {
+		switch _, err := c.verdict(it, h, backlog.Tally{}); {
+		case errors.Is(err, ErrQueueFull):
+			h.machine.Refuse(c.now, &it.Message)
+		case err == nil && c.mode == eachQueue:
+			c.targets[it.end] = h
+			it.end++
+		}
+	}
+	return nil
+}
+
+// deserted returns an error if the broker is closing or every target has been deleted.
+func (c *commit) deserted(targets []*host) error {
+	live := len(targets) == 0
+	for _, h := range targets {
+		if h.ended == nil {
+			live = true
+		} else if !h.gone.Load() && c.broker.closed.Load() {
+			return errBrokerClosed
+		}
+	}
+	if live || c.mode == eachQueue {
+		return nil
+	}
+	return fmt.Errorf("%w: %w", ErrUnroutable, targets[0].ended)
+}
+
+// admitAll checks that the whole commit fits, counting what it adds to each host.
+func (c *commit) admitAll(items []item) (blocker *host, err error) {
+	if err := c.checkSettles(); err != nil {
+		return nil, err
+	}
+	ahead := make([]backlog.Tally, len(c.hosts))
+	for i := range items {
+		it := &items[i]
+		targets := c.targets[it.first:it.end]
+		if err := c.deserted(targets); err != nil {
+			return nil, err
+		}
+		for _, h := range targets {
+			at, _ := slices.BinarySearchFunc(c.hosts, h, compareHosts)
+			wait, err := c.verdict(it, h, ahead[at])
+			if err != nil {
+				return nil, err
+			}
+			if wait {
+				blocker = h
+			}
+			ahead[at].Count++
+			ahead[at].Bytes += int64(it.Size)
+		}
+	}
+	return blocker, nil
+}
+
+// enqueue gives an admitted item to its targets, and reports whether any journals it.
+func (c *commit) enqueue(it *item) (stored bool) {
+	if c.journals {
+		c.log.Share(it.Data)
+	}
+	for _, h := range c.targets[it.first:it.end] {
+		if h.ended == nil {
+			stored = stored || it.stores(h)
+			h.enqueue(c.now, &it.Message)
+		}
+	}
+	if c.journals {
+		c.log.Share(nil)
+	}
+	return stored
+}
+
+func (h *host) enqueue(now int64, m *machine.Message) {
+	transient := m.Transient
+	m.Transient = transient && !h.keepsAll
+	h.machine.Enqueue(now, m)
+	m.Transient = transient
+}
+
+// failures appends the errors of the items.
+func (c *commit) failures(dst []Failure) []Failure {
+	for i := range c.items {
+		if it := &c.items[i]; it.err != nil {
+			dst = append(dst, Failure{it.index, it.err})
+		}
+	}
+	return dst
+}

@@ -1,0 +1,121 @@
+package warren
+
+import (
+	"cmp"
+	"fmt"
+	"log/slog"
+	"math"
+	"runtime/debug"
+	"slices"
+	"time"
+
+	"github.com/warren/warren/internal/field"
+	"github.com/warren/warren/storage"
+)
+
+// A setting left at zero has its default. These two say what zero cannot.
+const (
+	// Unlimited lifts a limit that has a default, such as MaxAttempts or Prefetch.
+	Unlimited = math.MaxInt32
+	// None means a real zero, for a TTL, MaxLength, MaxBytes or Backoff.Min.
+	None = math.MinInt32
+)
+
+const (
+	maxName        = 255
+	maxMessageSize = 128 << 20
+)
+
+// Config is a broker's settings.
+type Config struct {
+	// MemoryLimit bounds the bytes that messages take in memory. At the limit,
+	// publishers wait; consumers, acknowledgements and dead-lettering go on, and handlers
+	// may publish a quarter more. A durable broker moves its backlog to disk long before.
+	// The default is 1 GiB, or half of GOMEMLIMIT if that is less.
+	MemoryLimit int64
+	// MaxMessageSize bounds a body. The default is 16 MiB, and the most is 128 MiB.
+	MaxMessageSize int
+	// Storage adjusts how [Open] uses its folder.
+	Storage storage.Options
+	// Logger is told what no caller could be: panics in handlers, stuck dead
+	// letters and failures of the disk. By default nothing is logged.
+	Logger *slog.Logger
+
+	// PublishMiddleware wraps every publish of a [Message]. The first is outermost.
+	PublishMiddleware []func(next PublishFunc) PublishFunc
+	// HandlerMiddleware wraps every handler given to Work. The first is outermost.
+	HandlerMiddleware []func(next Handler) Handler
+}
+
+func (c Config) withDefaults() (Config, error) {
+	err := cmp.Or(
+		notNegative("MemoryLimit", c.MemoryLimit),
+		notNegative("MaxMessageSize", c.MaxMessageSize),
+		notNegative("Storage.SyncInterval", c.Storage.SyncInterval),
+	)
+	if c.MaxMessageSize > maxMessageSize {
+		err = invalid("MaxMessageSize is %d, and the most is %d", c.MaxMessageSize, maxMessageSize)
+	}
+	if err != nil {
+		return c, fmt.Errorf("warren: config: %w", err)
+	}
+	if c.MemoryLimit == 0 {
+		c.MemoryLimit = min(1<<30, debug.SetMemoryLimit(-1)/2)
+	}
+	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, 16<<20)
+	if c.Logger == nil {
+		c.Logger = slog.New(slog.DiscardHandler)
+	}
+	c.PublishMiddleware, c.HandlerMiddleware = slices.Clone(c.PublishMiddleware), slices.Clone(c.HandlerMiddleware)
+	return c, nil
+}
+
+type amount interface {
+	int | int64 | time.Duration
+}
+
+func notNegative[T amount](name string, v T) error {
+	if v < 0 {
+		return invalid("%s is negative: %v", name, v)
+	}
+	return nil
+}
+
+func noneOrMore[T amount](name string, v T) error {
+	if v == None {
+		return nil
+	}
+	return notNegative(name, v)
+}
+
+func shortString(name, s string) error {
+	if len(s) > maxName {
+		return invalid("%s is %d bytes long, and the most is %d", name, len(s), maxName)
+	}
+	return nil
+}
+
+func checkName(name string) error {
+	if name == "" {
+		return invalid("the name is empty")
+	}
+	return shortString("the name", name)
+}
+
+// copyTable checks a table and returns a deep copy, with the types that it would have after a restart.
+func copyTable(name string, table map[string]any) (map[string]any, error) {
+	if len(table) == 0 {
+		return nil, nil
+	}
+	encoded, err := field.AppendTable(nil, table)
+	if err != nil {
+		return nil, invalid("%s: %w", name, err)
+	}
+	return field.ParseTable(encoded)
+}
+
+// cloneTable copies a table that copyTable returned.
+func cloneTable(table map[string]any) map[string]any {
+	table, _ = copyTable("", table)
+	return table
+}

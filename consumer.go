@@ -1,0 +1,455 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"math"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/machine"
+)
+
+// ConsumerConfig is a consumer's settings.
+type ConsumerConfig struct {
+	// Prefetch bounds the deliveries that the consumer holds unacknowledged. With 1, a
+	// slow consumer takes no work from an idle one. The default is 256; see [Unlimited].
+	Prefetch int
+	// PrefetchBytes bounds their bodies, though one message always fits. The default
+	// is 16 MiB if Prefetch is not set, and otherwise no limit.
+	PrefetchBytes int
+	// AutoAck acknowledges each message as it is returned, so that a failure afterwards loses it.
+	AutoAck bool
+	// Priority makes the queue prefer this consumer to those with a lower one, while it has room.
+	Priority int
+	// Exclusive fails with [ErrExclusive] if the queue has another consumer, and keeps out any other.
+	Exclusive bool
+	// AckTimeout closes the consumer, requeueing all it holds, if a delivery stays unsettled this long.
+	AckTimeout time.Duration
+
+	// OnDemand makes a consumer that takes messages only with [Consumer.GetRaw]. It does not count as a consumer.
+	OnDemand bool
+	// Notify is for [Consumer.ReadRaw]. It is called when there may be more to read or the consumer
+	// has ended, from any goroutine and with locks held: it must not block or call the broker.
+	Notify func()
+}
+
+const (
+	defaultPrefetch      = 256
+	defaultPrefetchBytes = 16 << 20
+	// A consumer with no prefetch limit is still assigned only so much more than it has read.
+	readAhead      = 1024
+	readAheadBytes = 16 << 20
+
+	// A quick consumer takes up to maxStride messages from its queue at a time.
+	maxStride      = 128
+	maxStrideBytes = 1 << 20
+	quickStride    = time.Millisecond
+)
+
+func (cfg *ConsumerConfig) check() error {
+	return cmp.Or(notNegative("Prefetch", cfg.Prefetch), notNegative("PrefetchBytes", cfg.PrefetchBytes), notNegative("AckTimeout", cfg.AckTimeout))
+}
+
+func prefetchLimit(count, bytes int) machine.Limit {
+	switch {
+	case count == 0:
+		return machine.Limit{Count: defaultPrefetch, Bytes: cmp.Or(bytes, defaultPrefetchBytes)}
+	case bytes == 0 || bytes == Unlimited:
+		bytes = math.MaxInt
+	}
+	return machine.Limit{Count: count, Bytes: bytes}
+}
+
+func (cfg *ConsumerConfig) spec() machine.Spec {
+	return machine.Spec{
+		Prefetch: prefetchLimit(cfg.Prefetch, cfg.PrefetchBytes), Window: machine.Limit{Count: readAhead, Bytes: readAheadBytes},
+		Priority: cfg.Priority, Exclusive: cfg.Exclusive, Pull: cfg.OnDemand,
+	}
+}
+
+// A Consumer receives messages from one queue, taking turns with its other consumers.
+// It must be closed.
+type Consumer struct {
+	host   *host
+	serial uint64 // orders locks
+	cfg    ConsumerConfig
+	ready  chan struct{} // has a token when a waiter should look again; for OnDemand, while a pull runs
+	ended  atomic.Pointer[error]
+
+	mu       sync.Mutex
+	id       uint64
+	spec     machine.Spec
+	canceled bool
+	paused   bool
+	left     bool // the machine has been told that it has gone
+	waiters  int
+
+	// Deliveries come from the machine in strides, so that its lock is taken rarely.
+	buffer   []machine.Delivery
+	head     int
+	stride   int
+	filledAt int64
+	fetched  uint64 // the last tag in a stride
+	handed   uint64 // the last tag given to user code
+	names    names
+
+	pending   []machine.Settlement // not yet sent to the machine
+	cmd       machine.Command
+	deferring bool
+	backstop  clock.Timer // sends pending, if the user does not come back for more
+	deadlines deadlines
+}
+
+// Consume adds a consumer to the queue. The context covers only this call.
+func (q *Queue) Consume(ctx context.Context, cfg ConsumerConfig) (*Consumer, error) {
+	return q.subscribe(ctx, cfg, cfg.spec())
+}
+
+func (h *host) subscribe(ctx context.Context, cfg ConsumerConfig, spec machine.Spec) (*Consumer, error) {
+	b := h.vhost.broker
+	if err := cfg.check(); err != nil {
+		return nil, h.fault(err)
+	}
+	if err := h.markReading(ctx); err != nil {
+		return nil, err
+	}
+	c := &Consumer{host: h, serial: b.lastConsumer.Add(1), cfg: cfg, spec: spec, ready: make(chan struct{}, 1), stride: 1}
+	c.id, c.backstop.Fire, c.deadlines.timer.Fire = c.serial, c.flushDeferred, c.checkDeadlines
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	err := h.attach(c)
+	if err == nil {
+		_, err = h.ask(ctx, &machine.Command{Kind: machine.Subscribe, Consumer: c.id, Spec: &c.spec})
+	}
+	if err != nil {
+		h.detach(c)
+		return nil, err
+	}
+	return c, nil
+}
+
+func (h *host) attach(c *Consumer) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if err := cmp.Or(h.ended, h.usable()); err != nil {
+		return err
+	}
+	if h.consumers == nil {
+		h.consumers = map[uint64]*Consumer{}
+	}
+	h.consumers[c.id] = c
+	return nil
+}
+
+func (h *host) detach(c *Consumer) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if delete(h.consumers, c.id); len(h.consumers) == 0 {
+		h.consumers = nil
+	}
+}
+
+// wake may be called with any lock held.
+func (c *Consumer) wake() {
+	if c.cfg.Notify != nil {
+		c.cfg.Notify()
+	}
+	if !c.cfg.OnDemand {
+		select {
+		case c.ready <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// end may be called with any lock held. The first reason stands.
+func (c *Consumer) end(why error) {
+	if c.ended.CompareAndSwap(nil, &why) {
+		c.wake()
+	}
+}
+
+// Err returns why the consumer delivers no more, or nil while it does.
+func (c *Consumer) Err() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.err()
+}
+
+func (c *Consumer) err() error {
+	if why := c.ended.Load(); why != nil {
+		return *why
+	}
+	if c.canceled {
+		return c.host.fault(ErrCanceled)
+	}
+	return nil
+}
+
+// Next waits for a message. The error is the context's, [ErrCanceled], [ErrClosed],
+// [ErrAckTimeout], [ErrStorage], or [ErrNotFound] if the queue has been deleted.
+func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
+	c.mu.Lock()
+	if err := c.await(ctx, 0); err != nil {
+		c.mu.Unlock()
+		return nil, err
+	}
+	d := c.take()
+	route := c.names.of(d.Data)
+	c.passBaton()
+	c.mu.Unlock()
+	return c.deliver(&d, route), nil
+}
+
+// NextBatch waits for a message, and returns it with those that are ready behind it, up to n in all.
+func (c *Consumer) NextBatch(ctx context.Context, n int) ([]*Delivery, error) {
+	if n < 1 {
+		return nil, c.host.fault(invalid("the size of a batch is %d", n))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if err := c.await(ctx, n); err != nil {
+		return nil, err
+	}
+	batch := make([]*Delivery, 0, min(n, len(c.buffer)-c.head))
+	for more := true; more; {
+		d := c.take()
+		if batch = append(batch, c.deliver(&d, c.names.of(d.Data))); len(batch) == n {
+			break
+		}
+		more, _ = c.fill(machine.Limit{Count: n - len(batch), Bytes: readAheadBytes}, false)
+	}
+	c.passBaton()
+	return batch, nil
+}
+
+// All yields messages as Next returns them. It ends after Cancel or Close; any other
+// error, that of ctx included, is yielded last.
+func (c *Consumer) All(ctx context.Context) iter.Seq2[*Delivery, error] {
+	return func(yield func(*Delivery, error) bool) {
+		for {
+			d, err := c.Next(ctx)
+			if errors.Is(err, ErrCanceled) || errors.Is(err, errConsumerClosed) || !yield(d, err) || err != nil {
+				return
+			}
+		}
+	}
+}
+
+// await returns nil once the buffer has a delivery. It fetches count of them, or for 0 a stride.
+func (c *Consumer) await(ctx context.Context, count int) error {
+	if c.cfg.OnDemand {
+		return c.host.fault(invalid("the consumer is OnDemand"))
+	}
+	for {
+		ok, err := false, ctx.Err()
+		switch {
+		case err != nil:
+		case count > 0:
+			ok, err = c.fill(machine.Limit{Count: count, Bytes: readAheadBytes}, false)
+		default:
+			ok, err = c.fill(machine.Limit{Count: maxStride, Bytes: maxStrideBytes}, true)
+		}
+		if ok {
+			return nil
+		}
+		if err != nil {
+			c.passBaton()
+			return err
+		}
+		c.waiters++
+		c.mu.Unlock()
+		if done := ctx.Done(); done == nil {
+			<-c.ready
+		} else {
+			select {
+			case <-c.ready:
+			case <-done:
+			}
+		}
+		c.mu.Lock()
+		c.waiters--
+	}
+}
+
+// passBaton wakes the next waiter, since one token may stand for many messages.
+func (c *Consumer) passBaton() {
+	if c.waiters > 0 {
+		select {
+		case c.ready <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// fill reports whether the buffer has a delivery, fetching more if need be. With
+// ahead set, the caller wants only one, and the rest are for the calls to come.
+func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
+	h := c.host
+	if c.canceled || c.ended.Load() != nil {
+		return false, c.err()
+	}
+	if c.paused || h.paused.Load() {
+		return false, nil
+	}
+	if c.head < len(c.buffer) {
+		return true, nil
+	}
+	b := h.vhost.broker
+	if ahead {
+		// Strides grow only while they pass quickly, so that a slow handler's messages are started one by one.
+		if b.clock.Now()-c.filledAt > int64(quickStride) {
+			c.stride = 1
+		}
+		limit.Count = c.stride
+	}
+	c.head = 0
+	if c.buffer, err = h.fetch(c.buffer[:0], c.id, c.fetched, limit); len(c.buffer) == 0 {
+		c.flush()
+		return false, err
+	}
+	if ahead && len(c.buffer) == c.stride {
+		c.stride = min(2*c.stride, maxStride)
+	}
+	c.start(c.buffer[len(c.buffer)-1].Tag, ahead)
+	return true, nil
+}
+
+// start tells the machine that the deliveries up to tag are about to reach user code.
+func (c *Consumer) start(tag uint64, doubt bool) {
+	h := c.host
+	cmd := c.command(machine.Settle)
+	c.fetched, cmd.Tag, cmd.Doubt = tag, tag, doubt
+	ticket := h.send(cmd)
+	if c.filledAt = cmd.Now; ticket != 0 && h.rules.Load().machine.MaxAttempts != machine.Never {
+		// The attempt must count even if it kills the process. If the disk has failed, draining matters more.
+		_ = h.vhost.broker.disk.store.Flush(ticket)
+	}
+}
+
+// take hands over the head of the buffer.
+func (c *Consumer) take() machine.Delivery {
+	d := c.buffer[c.head]
+	c.buffer[c.head].Data = nil
+	c.head++
+	c.hand(d.Tag)
+	return d
+}
+
+func (c *Consumer) hand(tag uint64) {
+	c.handed = tag
+	if c.cfg.AutoAck {
+		c.record(nil, machine.Settlement{Tag: tag})
+		c.flushSoon()
+	} else if c.cfg.AckTimeout > 0 {
+		c.deadlines.add(c.host.vhost.broker.clock, tag, c.cfg.AckTimeout)
+	}
+}
+
+func (c *Consumer) deliver(d *machine.Delivery, route route) *Delivery {
+	out := newDelivery(c.host, d, route)
+	out.consumer, out.settled = c, c.cfg.AutoAck
+	return out
+}
+
+// command returns the consumer's next command, which carries the pending settlements.
+// It is valid until the consumer is unlocked or another is made.
+func (c *Consumer) command(kind machine.Kind) *machine.Command {
+	c.cmd = machine.Command{Kind: kind, Consumer: c.id, Tag: c.handed, Settlements: c.pending}
+	c.pending = c.pending[:0]
+	return &c.cmd
+}
+
+// withdraw gives back the deliveries that user code has not seen.
+func (c *Consumer) withdraw(kind machine.Kind) {
+	clear(c.buffer)
+	c.buffer, c.head = c.buffer[:0], 0
+	c.host.send(c.command(kind))
+}
+
+// control makes a change to a consumer that has not ended.
+func (c *Consumer) control(change func()) error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if why := c.ended.Load(); why != nil {
+		return *why
+	}
+	change()
+	return nil
+}
+
+// SetPrefetch changes [ConsumerConfig.Prefetch]. Lowering it takes back nothing.
+func (c *Consumer) SetPrefetch(n int) error {
+	if err := notNegative("Prefetch", n); err != nil {
+		return c.host.fault(err)
+	}
+	return c.control(func() {
+		c.spec.Prefetch = prefetchLimit(n, c.cfg.PrefetchBytes)
+		cmd := c.command(machine.Prefetch)
+		cmd.Spec = &c.spec
+		c.host.send(cmd)
+	})
+}
+
+// Pause stops deliveries to this consumer until Resume, and gives what it has prefetched to the others.
+func (c *Consumer) Pause() error {
+	return c.control(func() {
+		if !c.paused {
+			c.paused = true
+			c.withdraw(machine.Suspend)
+		}
+	})
+}
+
+// Resume undoes Pause.
+func (c *Consumer) Resume() error {
+	return c.control(func() {
+		if c.paused {
+			c.paused = false
+			c.host.send(c.command(machine.Continue))
+			c.wake()
+		}
+	})
+}
+
+// Cancel stops new deliveries for good. Those already returned can be settled until Close.
+func (c *Consumer) Cancel() error {
+	return c.control(func() {
+		c.canceled = true
+		c.withdraw(machine.Cancel)
+		c.wake()
+	})
+}
+
+var errConsumerClosed = fmt.Errorf("consumer is %w", ErrClosed)
+
+// Close ends the consumer, and requeues what it has not settled. The deliveries that it
+// had returned count as failed attempts. It always returns nil, and may be called again.
+func (c *Consumer) Close() error {
+	c.leave(machine.Close, c.host.fault(errConsumerClosed))
+	return nil
+}
+
+func (c *Consumer) leave(kind machine.Kind, why error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.leaveLocked(kind, why)
+}
+
+func (c *Consumer) leaveLocked(kind machine.Kind, why error) {
+	if c.left {
+		return
+	}
+	c.left = true
+	c.end(why)
+	c.withdraw(kind)
+	c.host.detach(c)
+	c.deadlines.stop(c.host.vhost.broker.clock)
+	c.buffer, c.pending = nil, nil
+}

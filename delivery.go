@@ -1,0 +1,62 @@
+package warren
+
+import (
+	"github.com/warren/warren/internal/envelope"
+	"github.com/warren/warren/internal/machine"
+)
+
+// A Delivery is a message in the hands of a consumer. Its body and headers belong to the receiver.
+// Unless the consumer has AutoAck, it must be settled once: with Ack, Nack, Retry or Reject.
+type Delivery struct {
+	Message
+	// Exchange is where the message was published; it is empty for the default exchange.
+	Exchange string
+	// Attempt is 1 the first time that the message reaches user code from this queue.
+	Attempt int
+	// Deaths is the history of a dead letter, latest first.
+	Deaths []Death
+	// Redelivered says that user code may have seen the message before.
+	Redelivered bool
+
+	settled  bool // guarded by the consumer's lock
+	tag      uint64
+	host     *host
+	consumer *Consumer // nil for a peek
+}
+
+// Source returns the queue that delivered the message.
+func (d *Delivery) Source() Destination {
+	if d.host == nil {
+		return nil
+	}
+	return d.host.handle
+}
+
+// A route is how a message came.
+type route struct{ exchange, key string }
+
+// names spares a consumer two allocations for each message that came the same way as the last.
+type names struct{ last route }
+
+func (n *names) of(data []byte) route {
+	var v envelope.View
+	if v.Open(data); string(v.Exchange) != n.last.exchange {
+		n.last.exchange = string(v.Exchange)
+	}
+	if string(v.RoutingKey) != n.last.key {
+		n.last.key = string(v.RoutingKey)
+	}
+	return n.last
+}
+
+func newDelivery(h *host, from *machine.Delivery, r route) *Delivery {
+	d := new(Delivery)
+	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
+	d.Exchange, d.RoutingKey = r.exchange, r.key
+	var v envelope.View
+	v.Open(from.Data)
+	if deaths := d.setContent(&v); len(deaths) > 0 {
+		d.Deaths = publicDeaths(deaths)
+	}
+	return d
+}

@@ -1,0 +1,172 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/warren/warren/internal/match"
+	"github.com/warren/warren/internal/settings"
+)
+
+// An ExchangeKind is how an exchange matches messages to bindings.
+type ExchangeKind uint8
+
+const (
+	// Direct matches a binding whose key equals the routing key.
+	Direct ExchangeKind = iota
+	// Fanout matches every binding.
+	Fanout
+	// Topic matches a pattern of words between dots, where * is one word and # is any number.
+	Topic
+	// Headers matches a binding's Headers, and ignores the routing key.
+	Headers
+	// ConsistentHash gives each routing key to one binding. A binding's key is its weight, such as "10".
+	ConsistentHash
+)
+
+// String returns RabbitMQ's name for the kind.
+func (k ExchangeKind) String() string {
+	return enumName(k, "direct", "fanout", "topic", "headers", "x-consistent-hash")
+}
+
+func enumName[T ~uint8](v T, names ...string) string {
+	if int(v) < len(names) {
+		return names[v]
+	}
+	return fmt.Sprint(uint8(v))
+}
+
+func checkEnum[T ~uint8](name string, v, last T) error {
+	if v > last {
+		return invalid("%s %d is unknown", name, uint8(v))
+	}
+	return nil
+}
+
+// DefaultExchange names the default exchange in settings, where an empty name means none.
+// That exchange routes each message to the queue named by its routing key.
+const DefaultExchange = "amq.default"
+
+// ExchangeConfig is an exchange's settings.
+type ExchangeConfig struct {
+	Kind ExchangeKind
+	// Alternate names the exchange that takes the messages which match no binding here.
+	Alternate string
+	// DropUnroutable discards a message that reaches no queue, instead of failing with [ErrUnroutable].
+	DropUnroutable bool
+	// Internal refuses publishers. Messages come only from other exchanges and as dead letters.
+	Internal bool
+	// AutoDelete deletes the exchange when its last binding is removed.
+	AutoDelete bool
+	// Transient keeps the exchange and its bindings from surviving a restart.
+	Transient bool
+	// Arguments are kept for front ends, and mean nothing to the broker.
+	Arguments map[string]any
+}
+
+// An Exchange routes messages to the queues and exchanges bound to it.
+type Exchange struct {
+	node
+	cfg     *ExchangeConfig
+	builtin bool
+
+	// Guarded by the topology's lock.
+	table    match.Table[*node] // nil until the first binding
+	bindings map[bindingID]*binding
+}
+
+// DeclareExchange returns the exchange of that name, making it if there is none.
+// If it exists with other settings, the error is [ErrMismatch].
+func (v *Vhost) DeclareExchange(ctx context.Context, name string, cfg ExchangeConfig) (*Exchange, error) {
+	var err error
+	cfg.Arguments, err = copyTable("Arguments", cfg.Arguments)
+	if name == DefaultExchange {
+		err = invalid("the name is reserved")
+	}
+	if err = cmp.Or(checkName(name), checkEnum("Kind", cfg.Kind, ConsistentHash), shortString("Alternate", cfg.Alternate), err); err != nil {
+		return nil, fault("exchange", name, err)
+	}
+	out, err := v.change(ctx, &step{Op: opAddExchange, Name: name, Exchange: &cfg})
+	if err != nil {
+		return nil, err
+	}
+	return out.node.exchange, nil
+}
+
+func (e *edit) declareExchange(v *Vhost, s *step) error {
+	x := v.exchanges[s.Name]
+	if x == nil {
+		return e.create(s, !s.Exchange.Transient)
+	}
+	if diff := settings.Diff(x.cfg, s.Exchange); diff != "" {
+		return x.fault(fmt.Errorf("%w: %s", ErrMismatch, diff))
+	}
+	e.node = &x.node
+	return nil
+}
+
+func (v *Vhost) addExchange(s *step) *Exchange {
+	x := &Exchange{cfg: s.Exchange}
+	x.node = node{vhost: v, name: s.Name, id: s.ID, kind: "exchange", handle: x, stored: !s.Exchange.Transient, exchange: x}
+	v.exchanges[x.name], v.broker.nodes[x.id] = x, &x.node
+	return x
+}
+
+// Exchange returns the exchange of that name, or [ErrNotFound]. Every vhost has
+// the default exchange, named "", and amq.direct, amq.fanout, amq.topic, amq.headers and amq.match.
+func (v *Vhost) Exchange(name string) (*Exchange, error) {
+	v.broker.mu.RLock()
+	defer v.broker.mu.RUnlock()
+	if x := v.exchangeNamed(name); x != nil {
+		return x, nil
+	}
+	return nil, fault("exchange", name, ErrNotFound)
+}
+
+func (v *Vhost) exchangeNamed(name string) *Exchange {
+	if name == DefaultExchange {
+		name = ""
+	}
+	return v.exchanges[name]
+}
+
+// Exchanges lists the exchanges by name.
+func (v *Vhost) Exchanges() []*Exchange {
+	v.broker.mu.RLock()
+	all := slices.Collect(maps.Values(v.exchanges))
+	v.broker.mu.RUnlock()
+	return sortByName(all)
+}
+
+// Config returns the settings that the exchange was declared with.
+func (x *Exchange) Config() ExchangeConfig {
+	cfg := *x.cfg
+	cfg.Arguments = cloneTable(cfg.Arguments)
+	return cfg
+}
+
+// Delete removes the exchange and the bindings to and from it.
+func (x *Exchange) Delete(ctx context.Context, conditions ...Condition) error {
+	_, err := x.delete(ctx, conditions)
+	return err
+}
+
+func (x *Exchange) abandoned() bool { return x.cfg.AutoDelete && len(x.bindings) == 0 }
+
+func newTable(kind ExchangeKind) match.Table[*node] {
+	switch kind {
+	case Fanout:
+		return match.NewFanout[*node]()
+	case Topic:
+		return match.NewTopic[*node]()
+	case Headers:
+		return match.NewHeaders[*node]()
+	case ConsistentHash:
+		return match.NewHash[*node]()
+	default:
+		return match.NewDirect[*node]()
+	}
+}

@@ -1,0 +1,297 @@
+package warren
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/storage"
+)
+
+// A host gives a state machine what it lacks: a lock, the time, a journal, and
+// someone to carry out its effects.
+type host struct {
+	node
+	queue         *Queue
+	rules         atomic.Pointer[rules]
+	durable       bool // its outcomes are journalled
+	keepsAll      bool // it stores even transient messages
+	reading       bool // see opReading; guarded by the topology's lock
+	readingStored atomic.Bool
+	paused        atomic.Bool
+
+	mu        sync.Mutex
+	machine   machine.Machine
+	fx        machine.Effects
+	ended     error // why it takes no more commands
+	failed    bool  // consumers have been told of fx.Err
+	consumers map[uint64]*Consumer
+	deferring map[*Consumer]struct{} // those that may be holding back acknowledgements
+	timer     clock.Timer
+	timerAt   int64
+	accounted int64         // the part of the broker's memory use that is this host's
+	room      chan struct{} // closed when a blocked publisher should try again
+	outbox    outbox
+}
+
+// rules are the settings in force, with their defaults.
+type rules struct {
+	machine    machine.Config
+	backoff    Backoff
+	deadLetter DeadLetter
+}
+
+func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored bool) {
+	h.node = node{vhost: v, name: s.Name, id: s.ID, kind: kind, handle: handle, stored: stored, host: h}
+	h.durable = stored && v.broker.disk != nil
+	h.fx.ID, h.timer.Fire = s.ID, h.tick
+	h.machine = h.newMachine(h.rules.Load().machine)
+	v.hosts[h.name], v.broker.nodes[h.id] = h, &h.node
+}
+
+// run applies one command, and returns the ticket of its outcome.
+func (h *host) run(cmd *machine.Command) (machine.Result, storage.Ticket) {
+	c := newCommit(h.vhost.broker)
+	c.hosts = append(c.hosts, h)
+	c.lock()
+	r := h.apply(c.now, cmd)
+	ticket := c.unlock()
+	c.free()
+	return r, ticket
+}
+
+// send applies a command whose answer nobody needs.
+func (h *host) send(cmd *machine.Command) storage.Ticket {
+	_, ticket := h.run(cmd)
+	return ticket
+}
+
+// ask applies a command and returns its answer.
+func (h *host) ask(ctx context.Context, cmd *machine.Command) (int, error) {
+	if err := ctx.Err(); err != nil {
+		return 0, err
+	}
+	r, _ := h.run(cmd)
+	return r.Count, r.Err
+}
+
+// store is ask, but also waits until the outcome is stored.
+func (h *host) store(ctx context.Context, cmd *machine.Command) (int, error) {
+	n, err := h.ask(ctx, cmd)
+	if err == nil && h.durable {
+		d := h.vhost.broker.disk
+		err = d.sync(ctx, d.mark())
+	}
+	return n, err
+}
+
+// apply needs the lock.
+func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
+	if h.ended != nil {
+		return machine.Result{Err: h.ended}
+	}
+	switch cmd.Now = now; cmd.Kind {
+	case machine.Tick:
+		h.timerAt = 0
+	case machine.Pause, machine.Resume:
+		h.paused.Store(cmd.Kind == machine.Pause)
+	case machine.Configure:
+		// The latest, since two changes may race to get here.
+		cmd.Config = &h.rules.Load().machine
+	case machine.Subscribe:
+		// A read may have failed for a passing reason, such as too many open files.
+		h.fx.Err, h.failed = nil, false
+	}
+	r := h.machine.Apply(cmd)
+	if r.Err != nil {
+		r.Err = h.fault(r.Err)
+	}
+	if cmd.Kind != machine.DeadStalled {
+		h.offerRoom()
+	}
+	return r
+}
+
+// offerRoom lets those who found the host full try again.
+func (h *host) offerRoom() {
+	if h.room != nil {
+		close(h.room)
+		h.room = nil
+	}
+	if h.outbox.starved != nil {
+		h.outbox.feedStarved()
+	}
+}
+
+// release carries out the effects that need the lock, unlocks, and reports whether there are others for followUp.
+func (h *host) release() (more bool) {
+	defer h.mu.Unlock()
+	if h.ended != nil {
+		return false
+	}
+	fx, b := &h.fx, h.vhost.broker
+	for _, id := range fx.Woken {
+		if c := h.consumers[id]; c != nil {
+			c.wake()
+		}
+	}
+	fx.Woken = fx.Woken[:0]
+	if fx.Wake != h.timerAt {
+		h.timerAt = fx.Wake
+		b.clock.Set(&h.timer, fx.Wake)
+	}
+	if fx.Resident != h.accounted {
+		b.account(h)
+	}
+	if fx.Freed != 0 {
+		b.disk.free(fx.Freed)
+		fx.Freed = 0
+	}
+	if fx.Err != nil && !h.failed {
+		h.failed = true
+		b.cfg.Logger.Error("cannot read messages", "vhost", h.vhost.name, h.kind, h.name, "error", fx.Err)
+		h.wakeAll()
+	}
+	return fx.Dying || fx.Unused
+}
+
+func (h *host) wakeAll() {
+	for _, c := range h.consumers {
+		c.wake()
+	}
+}
+
+// followUp carries out the effects that involve other hosts or the topology. No host may be locked.
+// It returns the hosts that have effects of their own as a result.
+func (h *host) followUp(next []*host) []*host {
+	h.mu.Lock()
+	unused := h.fx.Unused
+	h.fx.Unused = false
+	h.mu.Unlock()
+	if unused {
+		// This fails if a consumer has come meanwhile, or the broker is closing.
+		v := h.vhost
+		_, _, _ = v.broker.changeNow(&step{Op: opDrop, Vhost: v.name, VhostID: v.id, ID: h.id, IfUnused: true})
+	}
+	return h.forward(next)
+}
+
+func (h *host) tick() { h.send(&machine.Command{Kind: machine.Tick}) }
+
+func (h *host) configure() {
+	h.send(&machine.Command{Kind: machine.Configure})
+	h.retry()
+}
+
+// read calls f with the machine, which it must not change.
+func (h *host) read(f func(machine.Machine) error) error {
+	h.mu.Lock()
+	err := h.ended
+	if err == nil {
+		err = h.readError(f(h.machine))
+	}
+	h.release()
+	return err
+}
+
+func (h *host) readError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return h.fault(fmt.Errorf("%w: %w", ErrStorage, err))
+}
+
+func (h *host) stats(context.Context) (s machine.Stats, err error) {
+	err = h.read(func(m machine.Machine) error {
+		s = m.Stats()
+		return nil
+	})
+	return s, err
+}
+
+func (h *host) peek(_ context.Context, limit machine.Limit) (found []machine.Delivery, err error) {
+	err = h.read(func(m machine.Machine) (err error) {
+		found, err = m.Peek(limit)
+		return err
+	})
+	return found, err
+}
+
+// fetch appends the deliveries assigned to a consumer after the given tag.
+func (h *host) fetch(dst []machine.Delivery, consumer, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.ended != nil {
+		return dst, h.ended
+	}
+	found, err := h.machine.Fetch(dst, consumer, after, limit)
+	switch {
+	case err != nil:
+		return dst, h.fault(err)
+	case len(found) == len(dst):
+		return dst, h.readError(h.fx.Err)
+	}
+	return found, nil
+}
+
+// retire ends the host, if it meets the conditions of a Delete command.
+func (h *host) retire(cmd *machine.Command) machine.Result {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	r := h.machine.Apply(cmd)
+	if r.Err == nil {
+		h.end(h.fault(ErrNotFound))
+	}
+	return r
+}
+
+// discard ends the host and lets go of its messages.
+func (h *host) discard() {
+	b := h.vhost.broker
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.end(h.fault(ErrNotFound))
+	if s := h.machine.Stats(); b.disk != nil {
+		b.disk.free(s.Ready.Bytes + s.Delayed.Bytes + s.Dead.Bytes + 32*(s.Ready.Count+s.Delayed.Count+s.Dead.Count))
+	}
+	h.machine, h.fx = nil, machine.Effects{}
+	b.account(h)
+}
+
+// end needs the lock.
+func (h *host) end(why error) {
+	if h.ended != nil {
+		return
+	}
+	h.ended = why
+	for _, c := range h.consumers {
+		c.end(why)
+	}
+	h.consumers = nil
+	h.offerRoom()
+	b := h.vhost.broker
+	b.clock.Set(&h.timer, 0)
+	b.stalled.Delete(h)
+}
+
+// shut takes back what consumers hold, and ends the host with its messages intact.
+func (h *host) shut() {
+	for {
+		h.mu.Lock()
+		consumers := slices.Collect(maps.Values(h.consumers))
+		if len(consumers) == 0 {
+			h.end(errBrokerClosed)
+			h.mu.Unlock()
+			return
+		}
+		h.mu.Unlock()
+		for _, c := range consumers {
+			c.leave(machine.Interrupt, errBrokerClosed)
+		}
+	}
+}

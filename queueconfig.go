@@ -1,0 +1,212 @@
+package warren
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"time"
+
+	"github.com/warren/warren/internal/machine"
+)
+
+// QueueConfig is a queue's settings. The zero value is a durable queue with no limits, which loses nothing.
+type QueueConfig struct {
+	// Type is Classic by default; in a cluster it is Quorum, unless the queue is Transient or Temporary.
+	Type QueueType
+	// Transient keeps the queue and its messages from surviving a restart.
+	Transient bool
+	// Temporary is Transient for a queue that serves one process, such as a reply queue.
+	// It may be declared with an empty name, to be given a new one.
+	Temporary bool
+	// AutoDelete deletes the queue, with its messages, when its last consumer leaves.
+	AutoDelete bool
+	// ExpireUnused deletes the queue, with its messages, after this long without a consumer, Get or declaration.
+	ExpireUnused time.Duration
+
+	// MaxLength and MaxBytes bound the messages that wait, and the bytes of their
+	// bodies. Unacknowledged ones do not count. Zero is no limit; see [None].
+	MaxLength int
+	MaxBytes  int64
+	Overflow  Overflow
+	// TTL is how long a message may wait. Zero is for ever; see [None].
+	TTL time.Duration
+	// MaxPriority turns on priorities from 0 up to it. Higher ones are delivered first.
+	MaxPriority uint8
+	// SingleActiveConsumer delivers to one consumer at a time, and to the next when it has gone.
+	SingleActiveConsumer bool
+
+	// MaxAttempts is how often a message may fail before it is dead-lettered. The default is 20; see [Unlimited].
+	MaxAttempts int
+	// Backoff is how long Work waits before it tries a message again.
+	Backoff    Backoff
+	DeadLetter DeadLetter
+
+	Deduplication Deduplication
+	Quirks        Quirks
+	// Arguments are kept for front ends, and mean nothing to the broker.
+	Arguments map[string]any
+}
+
+// A QueueType says where a queue lives.
+type QueueType uint8
+
+const (
+	// Classic queues live on one node.
+	Classic QueueType = 1 + iota
+	// Quorum queues are replicated in a cluster. They store even Transient messages.
+	Quorum
+)
+
+// String returns RabbitMQ's name for the type.
+func (t QueueType) String() string { return enumName(t, "default", "classic", "quorum") }
+
+// Overflow is what a full queue does with one more message.
+type Overflow uint8
+
+const (
+	// Refuse fails the publish with [ErrQueueFull].
+	Refuse = Overflow(machine.Refuse)
+	// Block makes the publisher wait for room.
+	Block = Overflow(machine.Block)
+	// DropOldest makes room by dead-lettering the oldest message, or dropping it if DeadLetter names no target.
+	DropOldest = Overflow(machine.DropOldest)
+	// RefuseAndDeadLetter fails the publish, and also dead-letters the message.
+	RefuseAndDeadLetter = Overflow(machine.RefuseAndDeadLetter)
+)
+
+func (o Overflow) String() string {
+	return enumName(o, "Refuse", "Block", "DropOldest", "RefuseAndDeadLetter")
+}
+
+// Backoff doubles from Min to Max with each failed attempt. Each wait is shortened by up to a quarter at random.
+type Backoff struct {
+	// Min is 100 ms by default; [None] retries at once. Max is one minute, or Min if that is more.
+	Min, Max time.Duration
+}
+
+func (b Backoff) withDefaults() Backoff {
+	b.Min = cmp.Or(b.Min, min(100*time.Millisecond, cmp.Or(b.Max, time.Hour)))
+	b.Max = cmp.Or(b.Max, max(time.Minute, b.Min))
+	return b
+}
+
+func (b Backoff) check() error {
+	if b.Max > 0 && b.Min > b.Max {
+		return invalid("Backoff.Min %v is more than Backoff.Max %v", b.Min, b.Max)
+	}
+	return cmp.Or(noneOrMore("Backoff.Min", b.Min), notNegative("Backoff.Max", b.Max))
+}
+
+func (b Backoff) after(attempt int) time.Duration {
+	if b.Min == None {
+		return 0
+	}
+	wait := b.Max
+	if doublings := max(attempt-1, 0); b.Min <= b.Max>>doublings {
+		wait = b.Min << doublings
+	}
+	return wait - rand.N(wait/4+1)
+}
+
+// Deduplication makes a second publish with the same message ID succeed and add nothing.
+type Deduplication struct {
+	// Window is how long an ID is remembered. Zero turns deduplication off.
+	Window time.Duration
+	// MaxIDs bounds the IDs remembered; beyond it, the oldest are forgotten early. The default is a million.
+	MaxIDs int
+}
+
+func (d Deduplication) withDefaults() Deduplication {
+	d.MaxIDs = cmp.Or(d.MaxIDs, 1_000_000)
+	return d
+}
+
+func (d Deduplication) check() error {
+	return cmp.Or(notNegative("Deduplication.Window", d.Window), notNegative("Deduplication.MaxIDs", d.MaxIDs))
+}
+
+// Quirks reproduce the oddities of RabbitMQ's classic and quorum queues. The AMQP
+// front end chooses them; Go programs have no need to.
+type Quirks struct {
+	// RequeueToFront puts a requeued message ahead of all others, in the order of their return.
+	RequeueToFront bool
+	// RequeueToBack puts a requeued message behind all others.
+	RequeueToBack bool
+	// TwoPriorities treats priorities above 4 as high, and delivers two of those for each other message.
+	TwoPriorities bool
+	// AdmitOneOver refuses messages only once a limit has been exceeded.
+	AdmitOneOver bool
+	// CarryAttempts gives an arriving dead letter the attempts that it made in queues with this quirk.
+	CarryAttempts bool
+	// HeadOnly expires and displaces only the message that is next to be delivered, whatever its priority.
+	HeadOnly bool
+	// KeepActive ignores consumers' priorities in choosing the single active one.
+	KeepActive bool
+	// EagerFailover activates the next consumer even while the canceled one has unacknowledged messages.
+	EagerFailover bool
+	// EmptyWhenUnacked lets [IfEmpty] overlook unacknowledged messages.
+	EmptyWhenUnacked bool
+}
+
+func (c *QueueConfig) check() error {
+	switch {
+	case c.Type == Quorum && (c.Transient || c.Temporary):
+		return invalid("a queue of Type quorum cannot be Transient or Temporary")
+	case c.Quirks.RequeueToFront && c.Quirks.RequeueToBack:
+		return invalid("Quirks has both RequeueToFront and RequeueToBack")
+	}
+	return cmp.Or(
+		checkEnum("Type", c.Type, Quorum),
+		checkEnum("Overflow", c.Overflow, RefuseAndDeadLetter),
+		notNegative("ExpireUnused", c.ExpireUnused),
+		noneOrMore("MaxLength", c.MaxLength),
+		noneOrMore("MaxBytes", c.MaxBytes),
+		noneOrMore("TTL", c.TTL),
+		notNegative("MaxAttempts", c.MaxAttempts),
+		c.Backoff.check(),
+		c.DeadLetter.check(),
+		c.Deduplication.check(),
+	)
+}
+
+func (c QueueConfig) withDefaults() *QueueConfig {
+	c.Transient = c.Transient || c.Temporary
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, 20)
+	c.Backoff, c.Deduplication = c.Backoff.withDefaults(), c.Deduplication.withDefaults()
+	return &c
+}
+
+// fixed keeps the settings that cannot change in place.
+func (c *QueueConfig) fixed() *QueueConfig {
+	return &QueueConfig{Type: c.Type, Transient: c.Transient, Temporary: c.Temporary, SingleActiveConsumer: c.SingleActiveConsumer}
+}
+
+// limit turns a setting for which zero is no limit into the machine's form.
+func limit[T amount](v T) T {
+	switch v {
+	case 0, Unlimited:
+		return machine.Never
+	case None:
+		return 0
+	}
+	return v
+}
+
+// rules needs a config that has its defaults.
+func (c *QueueConfig) rules() *rules {
+	k := &c.Quirks
+	r := &rules{backoff: c.Backoff, deadLetter: c.DeadLetter, machine: machine.Config{
+		MaxLength: int64(limit(c.MaxLength)), MaxBytes: limit(c.MaxBytes), MaxAttempts: int64(limit(c.MaxAttempts)),
+		TTL: limit(c.TTL), ExpireUnused: c.ExpireUnused,
+		DedupWindow: c.Deduplication.Window, DedupLimit: c.Deduplication.MaxIDs,
+		Overflow: machine.Overflow(c.Overflow), MaxPriority: c.MaxPriority, Keep: c.DeadLetter.keeps(),
+		AutoDelete: c.AutoDelete, SingleActive: c.SingleActiveConsumer,
+		TwoPriorities: k.TwoPriorities, AdmitOneOver: k.AdmitOneOver, CarryAttempts: k.CarryAttempts, HeadOnly: k.HeadOnly,
+		KeepActive: k.KeepActive, EagerFailover: k.EagerFailover, EmptyWhenUnacked: k.EmptyWhenUnacked,
+	}}
+	if k.RequeueToFront {
+		r.machine.Requeue = machine.ToFront
+	} else if k.RequeueToBack {
+		r.machine.Requeue = machine.ToBack
+	}
+	return r
+}

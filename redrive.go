@@ -1,0 +1,111 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/warren/warren/internal/machine"
+)
+
+const (
+	redriveChunk = 64
+	// maxRedriveSkips bounds the messages that are held aside while those behind them move.
+	maxRedriveSkips = 4096
+)
+
+// Redrive moves dead letters from this queue back to the queues in which they last
+// died, and returns how many it moved. It takes up to limit of them, or for 0 all that are ready now.
+// They get their routing key back and start again at attempt 1; their history stays.
+//
+// A message that has no history, or whose queue is gone or full, stays where it is, and the error says why.
+func (q *Queue) Redrive(ctx context.Context, limit int) (moved int, err error) {
+	if err := notNegative("the number to redrive", limit); err != nil {
+		return 0, q.fault(err)
+	}
+	stats, err := q.Stats(ctx)
+	if err != nil {
+		return 0, err
+	}
+	c, err := q.Consume(ctx, ConsumerConfig{OnDemand: true})
+	if err != nil {
+		return 0, err
+	}
+	r := redrive{consumer: c}
+	defer r.close()
+	for left := stats.Ready; left > 0 && (limit == 0 || r.moved < limit) && r.skipped < maxRedriveSkips && err == nil; {
+		var letters []machine.Delivery
+		letters, _, err = c.pull(ctx, min(left, redriveChunk, cmp.Or(limit, Unlimited)-r.moved))
+		if left -= len(letters); err == nil {
+			err = r.move(ctx, letters)
+		}
+	}
+	if errors.Is(err, ErrEmpty) {
+		err = nil
+	}
+	if r.skipped > 0 {
+		err = errors.Join(err, q.fault(fmt.Errorf("%d messages were not redriven: %w", r.skipped, r.cause)))
+	}
+	return r.moved, errors.Join(err, r.confirm.Wait(ctx))
+}
+
+type redrive struct {
+	consumer       *Consumer
+	confirm        Confirm
+	moved, skipped int
+	cause          error // of the first skip
+}
+
+// close puts back what was not moved, as if it had never been taken.
+func (r *redrive) close() {
+	c := r.consumer
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.handed = 0
+	c.leaveLocked(machine.Interrupt, errConsumerClosed)
+}
+
+// move commits each letter with its own removal, so that one that cannot go holds up no other.
+func (r *redrive) move(ctx context.Context, letters []machine.Delivery) error {
+	c := newCommit(r.consumer.host.vhost.broker)
+	defer c.free()
+	for i := range letters {
+		c.reset()
+		c.mode = everything
+		err := c.addRedriven(r.consumer.host.vhost, letters[i].Data)
+		if err == nil {
+			c.settles = append(c.settles, settle{consumer: r.consumer, Settlement: machine.Settlement{Tag: letters[i].Tag}})
+			var confirm Confirm
+			confirm, err = c.run(ctx)
+			r.confirm.join(confirm)
+		}
+		switch {
+		case err == nil:
+			r.moved++
+		case ctx.Err() != nil || errors.Is(err, ErrClosed) || errors.Is(err, ErrStorage):
+			return err
+		default:
+			r.skipped, r.cause = r.skipped+1, cmp.Or(r.cause, err)
+		}
+	}
+	return nil
+}
+
+func (c *commit) addRedriven(v *Vhost, data []byte) error {
+	d, n := c.reopen(data), &c.notes
+	if len(n.Deaths) == 0 {
+		return invalid("a message has never been dead-lettered")
+	}
+	last := &n.Deaths[0]
+	target := v.hostNamed(last.Queue)
+	if target == nil || target.queue == nil {
+		return fault("queue", last.Queue, ErrNotFound)
+	}
+	if d.exchange, n.Attempts = last.Exchange, 0; len(last.RoutingKeys) > 0 {
+		d.key = last.RoutingKeys[0]
+	}
+	c.targets = append(c.targets, target)
+	c.seal(&d, len(c.targets)-1)
+	return nil
+}

@@ -1,0 +1,133 @@
+package warren
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+)
+
+// replies is a vhost's one reply queue, and the requests that wait on it.
+type replies struct {
+	mu      sync.Mutex
+	inbox   *inbox
+	lastID  uint64
+	waiting map[string]chan *Delivery
+}
+
+type inbox struct {
+	ready chan struct{} // closed once name is set, or err
+	ended chan struct{} // closed once err is set
+	name  string
+	err   error
+}
+
+// Request publishes m and waits for the answer that its receiver gives with [Delivery.Reply].
+// It sets ReplyTo and CorrelationID, so any AMQP responder can answer too. Give ctx a deadline:
+// the request stays in its queue after the caller has given up, unless it has a TTL.
+func (n *node) Request(ctx context.Context, m Message) (Message, error) {
+	if m.ReplyTo != "" || m.CorrelationID != "" {
+		return Message{}, n.fault(invalid("Request sets ReplyTo and CorrelationID itself"))
+	}
+	v, answer := n.vhost, make(chan *Delivery, 1)
+	box, id := v.expect(answer)
+	defer v.replies.claim(id)
+	if err := v.broker.wait(ctx, box.ready); err != nil {
+		return Message{}, err
+	}
+	if box.name == "" {
+		return Message{}, box.err
+	}
+	m.ReplyTo, m.CorrelationID = box.name, id
+	if err := n.Publish(ctx, m); err != nil {
+		return Message{}, err
+	}
+	select {
+	case d := <-answer:
+		return d.Message, nil
+	case <-box.ended:
+		return Message{}, box.err
+	case <-ctx.Done():
+		return Message{}, ctx.Err()
+	}
+}
+
+// expect registers a request, and returns where its answer is to be sent.
+func (v *Vhost) expect(answer chan *Delivery) (*inbox, string) {
+	r := &v.replies
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.inbox == nil {
+		box := &inbox{ready: make(chan struct{}), ended: make(chan struct{})}
+		r.inbox, r.waiting = box, map[string]chan *Delivery{}
+		v.broker.spawn(func() { v.serveReplies(box) })
+	}
+	r.lastID++
+	id := strconv.FormatUint(r.lastID, 36)
+	r.waiting[id] = answer
+	return r.inbox, id
+}
+
+func (r *replies) claim(id string) chan *Delivery {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	answer := r.waiting[id]
+	delete(r.waiting, id)
+	return answer
+}
+
+func (v *Vhost) serveReplies(box *inbox) {
+	box.err = v.readReplies(box)
+	if v.broker.closed.Load() {
+		box.err = errBrokerClosed
+	}
+	v.replies.mu.Lock()
+	v.replies.inbox = nil
+	v.replies.mu.Unlock()
+	if close(box.ended); box.name == "" {
+		close(box.ready)
+	}
+}
+
+func (v *Vhost) readReplies(box *inbox) error {
+	ctx := v.broker.running
+	q, err := v.DeclareQueue(ctx, "", QueueConfig{Temporary: true, AutoDelete: true, DeadLetter: DeadLetter{Discard: true}})
+	if err != nil {
+		return err
+	}
+	c, err := q.Consume(ctx, ConsumerConfig{AutoAck: true})
+	if err != nil {
+		return err
+	}
+	defer c.Close()
+	box.name = q.name
+	close(box.ready)
+	for {
+		d, err := c.Next(ctx)
+		if err != nil {
+			return err
+		}
+		if answer := v.replies.claim(d.CorrelationID); answer != nil {
+			answer <- d
+		}
+	}
+}
+
+// Reply sends m to the queue named by the delivery's ReplyTo, with its CorrelationID.
+// If the caller has gone, that is no error. It does not settle the delivery.
+func (d *Delivery) Reply(ctx context.Context, m Message) error {
+	if d.ReplyTo == "" || d.host == nil {
+		return fmt.Errorf("warren: %w", invalid("the message has no ReplyTo"))
+	}
+	v := d.host.vhost
+	caller := v.hostNamed(d.ReplyTo)
+	if caller == nil {
+		return d.host.usable()
+	}
+	m.RoutingKey, m.CorrelationID = d.ReplyTo, d.CorrelationID
+	if err := caller.Publish(ctx, m); !errors.Is(err, ErrNotFound) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,121 @@
+package warren
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"strings"
+	"sync/atomic"
+)
+
+// A Vhost is a namespace of exchanges and queues. Nothing in one can reach another.
+type Vhost struct {
+	broker *Broker
+	name   string
+	id     uint64
+	gone   atomic.Bool
+
+	// Guarded by the topology's lock.
+	exchanges map[string]*Exchange
+	hosts     map[string]*host
+
+	replies replies
+}
+
+const defaultVhost = "/"
+
+// DefaultVhost returns the vhost "/", which every broker has.
+func (b *Broker) DefaultVhost() *Vhost {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	return b.vhosts[defaultVhost]
+}
+
+// DeclareVhost returns the vhost of that name, making it if there is none.
+func (b *Broker) DeclareVhost(ctx context.Context, name string) (*Vhost, error) {
+	if err := checkName(name); err != nil {
+		return nil, fault("vhost", name, err)
+	}
+	if _, err := b.change(ctx, &step{Op: opAddVhost, Name: name}); err != nil {
+		return nil, err
+	}
+	return b.Vhost(name)
+}
+
+// Vhost returns the vhost of that name, or [ErrNotFound].
+func (b *Broker) Vhost(name string) (*Vhost, error) {
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	if v := b.vhosts[name]; v != nil {
+		return v, nil
+	}
+	return nil, fault("vhost", name, ErrNotFound)
+}
+
+// Vhosts lists the vhosts by name.
+func (b *Broker) Vhosts() []*Vhost {
+	b.mu.RLock()
+	all := slices.Collect(maps.Values(b.vhosts))
+	b.mu.RUnlock()
+	return sortByName(all)
+}
+
+func sortByName[T interface{ Name() string }](all []T) []T {
+	slices.SortFunc(all, func(a, b T) int { return strings.Compare(a.Name(), b.Name()) })
+	return all
+}
+
+// Name returns the vhost's name.
+func (v *Vhost) Name() string { return v.name }
+
+// Delete removes the vhost with all its exchanges, queues and messages. The default vhost cannot be deleted.
+func (v *Vhost) Delete(ctx context.Context) error {
+	if v.name == defaultVhost {
+		return fault("vhost", v.name, invalid("the default vhost cannot be deleted"))
+	}
+	_, err := v.change(ctx, &step{Op: opDropVhost})
+	return err
+}
+
+func (v *Vhost) change(ctx context.Context, s *step) (outcome, error) {
+	s.Vhost, s.VhostID = v.name, v.id
+	return v.broker.change(ctx, s)
+}
+
+// The exchanges that every vhost has. Their order is part of the storage format.
+var builtinExchanges = [...]struct {
+	name string
+	cfg  ExchangeConfig
+}{
+	{"", ExchangeConfig{Kind: Direct}},
+	{"amq.direct", ExchangeConfig{Kind: Direct}},
+	{"amq.fanout", ExchangeConfig{Kind: Fanout}},
+	{"amq.topic", ExchangeConfig{Kind: Topic}},
+	{"amq.headers", ExchangeConfig{Kind: Headers}},
+	{"amq.match", ExchangeConfig{Kind: Headers}},
+	{"amq.rabbitmq.trace", ExchangeConfig{Kind: Topic, Internal: true}},
+}
+
+func (b *Broker) addDefaultVhost() { b.addVhost(&step{Name: defaultVhost, ID: 1}) }
+
+// addVhost gives the built-in exchanges the IDs that follow the vhost's.
+func (b *Broker) addVhost(s *step) {
+	v := &Vhost{broker: b, name: s.Name, id: s.ID, exchanges: map[string]*Exchange{}, hosts: map[string]*host{}}
+	b.vhosts[v.name] = v
+	for i := range builtinExchanges {
+		x := &builtinExchanges[i]
+		v.addExchange(&step{Name: x.name, ID: s.ID + 1 + uint64(i), Exchange: &x.cfg}).builtin = true
+	}
+	b.lastID = max(b.lastID, s.ID+uint64(len(builtinExchanges)))
+}
+
+func (b *Broker) dropVhost(v *Vhost) {
+	for _, h := range v.hosts {
+		b.drop(&h.node)
+	}
+	for _, x := range v.exchanges {
+		b.drop(&x.node)
+	}
+	v.gone.Store(true)
+	delete(b.vhosts, v.name)
+}

@@ -1,0 +1,200 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/warren/warren/internal/machine"
+)
+
+// A Handler processes one message. Returning nil acknowledges it. An error or a panic
+// counts a failed attempt, and retries it after the queue's Backoff. An error from
+// [Permanent] dead-letters it. If the handler has settled d itself, that stands.
+//
+// The context has the values of Work's. It ends only with [WorkConfig.Timeout], or when the broker closes.
+type Handler func(ctx context.Context, d *Delivery) error
+
+// WorkConfig is the settings of [Queue.Work].
+type WorkConfig struct {
+	// Concurrency is how many handlers run at once. The default is 1, which keeps the
+	// queue's order, apart from retries.
+	Concurrency int
+	// Timeout ends each handler's context. The default is none.
+	Timeout time.Duration
+	// Prefetch bounds the messages held, running ones included. Set it to Concurrency
+	// when several workers share slow jobs. The default is 256 or 16 MiB, and at least Concurrency.
+	Prefetch int
+	// Priority and Exclusive are as in [ConsumerConfig].
+	Priority  int
+	Exclusive bool
+}
+
+type permanentError struct{ error }
+
+func (e permanentError) Unwrap() error { return e.error }
+
+// Permanent marks a handler's error as one that retrying cannot help. It returns nil for nil.
+func Permanent(err error) error {
+	if err == nil {
+		return nil
+	}
+	return permanentError{err}
+}
+
+// handlerKey marks the context of a handler, whose publishes may use the reserve of memory.
+type handlerKey struct{}
+
+// Work consumes the queue with a handler, and blocks. When ctx ends or [Broker.Shutdown]
+// is called, it takes no more messages, waits for the running handlers and returns nil.
+// Otherwise it returns why the consumer ended, as [Consumer.Next] would.
+func (q *Queue) Work(ctx context.Context, cfg WorkConfig, handler Handler) error {
+	return q.work(ctx, cfg, handler, q.Consume)
+}
+
+// A worker is one call to Work.
+type worker struct {
+	consumer *Consumer
+	handler  Handler
+	timeout  time.Duration
+	intake   context.Context // ends when no more messages are to be taken
+	base     context.Context // of the handlers
+	loops    sync.WaitGroup
+	stop     context.CancelCauseFunc
+}
+
+const maxConcurrency = 1 << 20
+
+func (h *host) work(ctx context.Context, cfg WorkConfig, handler Handler, consume func(context.Context, ConsumerConfig) (*Consumer, error)) error {
+	b := h.vhost.broker
+	if err := cfg.check(handler); err != nil {
+		return h.fault(err)
+	}
+	if !b.enlist() {
+		return h.usable()
+	}
+	defer b.workers.Done()
+	w := &worker{handler: handler, timeout: cfg.Timeout}
+	for _, wrap := range slices.Backward(b.cfg.HandlerMiddleware) {
+		w.handler = wrap(w.handler)
+	}
+	w.intake, w.stop = context.WithCancelCause(ctx)
+	defer w.stop(nil)
+	defer context.AfterFunc(b.draining, func() { w.stop(nil) })()
+	var interrupt context.CancelFunc
+	w.base, interrupt = context.WithCancel(context.WithValue(context.WithoutCancel(ctx), handlerKey{}, true))
+	defer interrupt()
+	defer context.AfterFunc(b.running, interrupt)()
+
+	var err error
+	if w.consumer, err = consume(w.intake, cfg.consumer()); err == nil {
+		w.run(max(cfg.Concurrency, 1))
+		err = context.Cause(w.intake)
+	}
+	if ctx.Err() != nil || errors.Is(err, context.Canceled) {
+		if b.closed.Load() && ctx.Err() == nil {
+			return errBrokerClosed
+		}
+		return nil
+	}
+	return err
+}
+
+func (cfg *WorkConfig) check(handler Handler) error {
+	switch {
+	case handler == nil:
+		return invalid("the handler is nil")
+	case cfg.Concurrency > maxConcurrency:
+		return invalid("Concurrency is %d, and the most is %d", cfg.Concurrency, maxConcurrency)
+	}
+	return cmp.Or(notNegative("Concurrency", cfg.Concurrency), notNegative("Timeout", cfg.Timeout))
+}
+
+func (cfg *WorkConfig) consumer() ConsumerConfig {
+	c := ConsumerConfig{Prefetch: cfg.Prefetch, Priority: cfg.Priority, Exclusive: cfg.Exclusive}
+	if c.Prefetch == 0 && cfg.Concurrency > 1 {
+		// Large messages must not leave handlers idle.
+		c.Prefetch, c.PrefetchBytes = max(defaultPrefetch, 2*cfg.Concurrency), min(cfg.Concurrency, 64)*defaultPrefetchBytes
+	}
+	return c
+}
+
+// enlist counts a call to Work for Shutdown to wait for, unless that has begun.
+func (b *Broker) enlist() bool {
+	b.life.Lock()
+	defer b.life.Unlock()
+	if b.draining.Err() != nil {
+		return false
+	}
+	b.workers.Add(1)
+	return true
+}
+
+func (w *worker) run(concurrency int) {
+	c := w.consumer
+	for range concurrency {
+		w.loops.Go(w.loop)
+	}
+	<-w.intake.Done()
+	// Not Cancel, which would let an auto-delete queue go, or another consumer become active, too early.
+	_ = c.Pause()
+	w.loops.Wait()
+	c.leave(machine.Interrupt, c.host.fault(errConsumerClosed))
+}
+
+func (w *worker) loop() {
+	var running *Delivery
+	defer func() {
+		// A handler panicked or called runtime.Goexit. Catching that here costs the others nothing.
+		if running != nil {
+			w.finish(running, w.crashed(recover()))
+			w.loops.Go(w.loop)
+		}
+	}()
+	for {
+		d, err := w.consumer.Next(w.intake)
+		if err != nil {
+			w.stop(err)
+			return
+		}
+		running = d
+		err = w.call(d)
+		w.finish(d, err)
+		running = nil
+	}
+}
+
+func (w *worker) call(d *Delivery) error {
+	if w.timeout == 0 {
+		return w.handler(w.base, d)
+	}
+	ctx, cancel := context.WithTimeout(w.base, w.timeout)
+	defer cancel()
+	return w.handler(ctx, d)
+}
+
+func (w *worker) crashed(value any) error {
+	err := errors.New("the handler ended its goroutine")
+	if value != nil {
+		err = fmt.Errorf("panic: %v", value)
+	}
+	h := w.consumer.host
+	h.vhost.broker.cfg.Logger.Error("handler crashed", "vhost", h.vhost.name, h.kind, h.name, "error", err, "stack", string(debug.Stack()))
+	return err
+}
+
+// finish settles d. That fails only if the handler has done so, or the consumer has ended and d is requeued.
+func (w *worker) finish(d *Delivery, err error) {
+	if err == nil {
+		_ = d.Ack()
+	} else if _, permanent := errors.AsType[permanentError](err); permanent {
+		_ = d.Reject(err)
+	} else {
+		_ = d.Retry(d.host.rules.Load().backoff.after(d.Attempt), err)
+	}
+}
