@@ -39,6 +39,9 @@ type Backlog struct {
 	*Ledger
 	Ready, Delayed, Dead Tally // entries in lanes and among the delayed
 
+	// Indexed is set by a stream, which reads its lanes with cursors and takes nothing from them.
+	Indexed bool
+
 	disk         Disk
 	lanes        map[LaneID]*Lane
 	delayed      delayed
@@ -116,7 +119,7 @@ func (b *Backlog) PushDelayed(e *Entry) {
 func (b *Backlog) Take(l *Lane, e *Entry) {
 	b.skip(l, e)
 	if b.logs(e) {
-		b.Log.take(b.ID, l.id, e.Seq)
+		b.Log.through(b.ID, opTake, l.id, e.Seq)
 	}
 }
 

@@ -2,6 +2,7 @@ package backlog
 
 import (
 	"bytes"
+	"errors"
 	"slices"
 
 	"github.com/warren/warren/internal/codec"
@@ -18,10 +19,11 @@ const (
 )
 
 const (
-	minPage    = 128 << 10 // less than this stays in the image: a file would cost more
-	minSegment = 256 << 10
-	maxSegment = 16 << 20
-	recordSize = 256 << 10
+	minPage           = 128 << 10 // less than this stays in the image: a file would cost more
+	minSegment        = 256 << 10
+	maxSegment        = 16 << 20
+	maxIndexedSegment = 64 << 20
+	recordSize        = 256 << 10
 )
 
 // An Image is a backlog at one moment. It shares the entries' bytes, which
@@ -53,6 +55,7 @@ type laneImage struct {
 	from   *Lane
 	rank   Rank    // of a run's head
 	copies []block // of Lane.blocks, which only Adopt may look into
+	folds  []folding
 }
 
 // Capture returns the present state. If memory is short, Page writes out smaller lanes than usual.
@@ -104,7 +107,7 @@ func (m *Image) Page() error {
 	for i := range m.lanes {
 		l := &m.lanes[i]
 		if l.unpaged() >= m.minPage {
-			if err := l.page(m.from.disk); err != nil {
+			if err := l.page(m.from.disk, m.from.indexes(l.id)); err != nil {
 				return err
 			}
 		} else if head := &l.copies[0]; head.data != nil && (len(l.copies) == 1 || l.copies[1].at.Segment == 0) {
@@ -115,17 +118,20 @@ func (m *Image) Page() error {
 }
 
 // page fills segments up to an eighth of the lane, which bounds the space that a half-read one wastes.
-func (l *laneImage) page(disk Disk) error {
+func (l *laneImage) page(disk Disk, indexed bool) error {
 	var total, used int
 	todo := l.copies
 	for len(todo) > 0 && todo[0].at.Segment != 0 {
-		total, used = total+int(todo[0].at.Length), int(todo[0].at.Offset+todo[0].at.Length)
+		total, used = total+int(todo[0].onDisk()), int(todo[0].at.Offset+todo[0].at.Length)
 		todo = todo[1:]
 	}
 	if total == 0 {
 		l.segment = 0
 	}
 	limit := min(max((total+l.unpaged())/8, minSegment), maxSegment)
+	if indexed {
+		limit = min(max((total+l.unpaged())/8, minSegment), maxIndexedSegment)
+	}
 	for len(todo) > 0 {
 		if used >= limit {
 			l.segment, used = 0, 0
@@ -144,15 +150,20 @@ func (l *laneImage) page(disk Disk) error {
 		}
 		todo = todo[len(parts):]
 	}
+	if indexed {
+		return l.foldSegments(disk)
+	}
 	return nil
 }
 
 // Segments appends the segments that the image refers to.
 func (m *Image) Segments(dst []uint64) []uint64 {
 	for i := range m.lanes {
-		for j := range m.lanes[i].copies {
-			if s := m.lanes[i].copies[j].at.Segment; s != 0 && (len(dst) == 0 || dst[len(dst)-1] != s) {
-				dst = append(dst, s)
+		for blk := range m.lanes[i].folded {
+			for _, s := range [...]uint64{blk.fold.segment, blk.at.Segment} {
+				if s != 0 && (len(dst) == 0 || dst[len(dst)-1] != s) {
+					dst = append(dst, s)
+				}
 			}
 		}
 	}
@@ -175,6 +186,9 @@ func (m *Image) Adopt() {
 				blk.data, blk.tail, blk.sealed = nil, nil, true
 			}
 		}
+		for _, f := range l.folds {
+			m.from.adoptFold(l.from, l.blocks[f.from:f.to], f.block)
+		}
 	}
 }
 
@@ -196,19 +210,30 @@ func (m *Image) Encode(whole bool, emit func(record []byte) error) error {
 	for i := range m.lanes {
 		l := &m.lanes[i]
 		put(recordLane, func() { codeLane(c, &l.id, &l.rank) })
-		for j := 0; j < len(l.copies) && c.Err == nil; j++ {
-			blk, off := l.copies[j], 0
-			if j == 0 {
-				off = l.off
-			}
-			if whole {
+		off := l.off
+		putBlock := func(blk block) {
+			if whole && c.Err == nil {
 				c.Err, blk.at = blk.fetch(m.from.disk), Location{}
 			}
 			put(recordBlock, func() {
-				if blk.code(c, &off); blk.at.Segment == 0 {
+				if blk.code(c, &off, m.from.indexes(l.id)); blk.at.Segment == 0 {
 					c.Buf = append(append(c.Buf, blk.data...), blk.tail...)
 				}
 			})
+			off = 0
+		}
+		for blk := range l.folded {
+			if !whole || blk.fold.segment == 0 {
+				putBlock(*blk)
+			} else if c.Err == nil {
+				var parts []block
+				if parts, c.Err = blk.unfold(m.from.disk); errors.Is(c.Err, ErrLost) {
+					c.Err = nil
+				}
+				for _, part := range parts {
+					putBlock(part)
+				}
+			}
 		}
 	}
 	for kind, entries := range [...][]Entry{recordLoose: m.Loose, recordDelayed: m.delayed} {
@@ -229,13 +254,19 @@ func codeLane(c *codec.Codec, id *LaneID, rank *Rank) {
 	codec.Int(c, &rank.Minor)
 }
 
-func (b *block) code(c *codec.Codec, off *int) {
+func (b *block) code(c *codec.Codec, off *int, indexed bool) {
 	codec.Int(c, off)
 	codec.Int(c, &b.at.Segment)
 	codec.Int(c, &b.at.Offset)
 	codec.Int(c, &b.at.Length)
 	for _, n := range [...]*int64{&b.left.Count, &b.left.Bytes, &b.transient.Count, &b.transient.Bytes} {
 		codec.Int(c, n)
+	}
+	if indexed {
+		codec.Int(c, &b.lastSeq)
+		codec.Int(c, &b.lastTime)
+		codec.Int(c, &b.fold.segment)
+		codec.Int(c, &b.fold.length)
 	}
 }
 
@@ -288,7 +319,7 @@ func (d *Loader) Load(record []byte) error {
 
 func (d *Loader) loadBlock(c *codec.Codec) {
 	blk, off := &block{sealed: true}, 0
-	if blk.code(c, &off); d.Restart {
+	if blk.code(c, &off, d.lane != nil && d.Backlog.indexes(d.lane.id)); d.Restart {
 		blk.left.merge(blk.transient, -1)
 		blk.transient = Tally{}
 	}
@@ -298,7 +329,8 @@ func (d *Loader) loadBlock(c *codec.Codec) {
 	switch {
 	case c.Err != nil || blk.left.Count <= 0:
 		return
-	case d.lane == nil || off < 0 || blk.at.Segment == 0 && len(blk.data) == 0 || blk.at.Segment != 0 && d.Backlog.disk == nil:
+	case d.lane == nil || off < 0 || blk.at.Segment == 0 && (len(blk.data) == 0 || blk.fold.segment != 0) ||
+		blk.at.Segment != 0 && d.Backlog.disk == nil:
 		c.Fail(codec.ErrMalformed)
 		return
 	case d.lane.Empty():

@@ -16,7 +16,7 @@ const (
 
 	blockSize     = 64 << 10
 	runBlockSize  = 16 << 10 // every run of delayed entries may have one in memory
-	blockOverhead = 136
+	blockOverhead = 152
 )
 
 // A Tally counts entries and the bytes of their bodies.
@@ -27,6 +27,9 @@ func (t *Tally) Add(e *Entry, sign int64) {
 	t.Count += sign
 	t.Bytes += sign * int64(e.Size)
 }
+
+// Plus returns the sum of t and o.
+func (t Tally) Plus(o Tally) Tally { return Tally{t.Count + o.Count, t.Bytes + o.Bytes} }
 
 func (t *Tally) merge(o Tally, sign int64) {
 	t.Count += sign * o.Count
@@ -42,9 +45,20 @@ type block struct {
 	left      Tally    // not yet taken
 	transient Tally    // the part of left that a restart drops
 	sealed    bool
+
+	// Of its last entry, by which a stream finds its way.
+	lastSeq  uint64
+	lastTime int64
+	fold     fold
 }
 
+func (b *block) onDisk() int64 { return int64(b.at.Length) + b.fold.length }
+
 func (b *block) weight() int64 { return int64(cap(b.data) + len(b.tail)) }
+
+func (b *block) malformed() error {
+	return fmt.Errorf("segment %d at offset %d: %w", b.at.Segment, b.at.Offset, codec.ErrMalformed)
+}
 
 // entry decodes the entry at off and returns the offset of the next, or 0 if the block is malformed.
 func (b *block) entry(off int, e *Entry) int {
@@ -110,6 +124,7 @@ func (b *Backlog) pack(l *Lane, e *Entry) {
 	} else {
 		last.data = append(last.data, e.Data...)
 	}
+	last.lastSeq, last.lastTime = e.Seq, e.Time
 	last.left.Add(e, 1)
 	l.tally.Add(e, 1)
 	if e.Flags&Transient != 0 {
@@ -141,7 +156,7 @@ func (b *Backlog) Peek(l *Lane, e *Entry) bool {
 			continue
 		}
 		if l.next = head.entry(l.off, e); l.next == 0 {
-			b.Err = fmt.Errorf("segment %d at offset %d: %w", head.at.Segment, head.at.Offset, codec.ErrMalformed)
+			b.Err = head.malformed()
 			return false
 		}
 		if !b.stale(e) {
@@ -156,6 +171,10 @@ func (b *Backlog) Peek(l *Lane, e *Entry) bool {
 func (b *Backlog) stale(e *Entry) bool { return e.Flags&Transient != 0 && e.Seq <= b.staleThrough }
 
 func (b *Backlog) load(l *Lane, head *block) bool {
+	if head.fold.segment != 0 {
+		b.unfoldHead(l)
+		return false
+	}
 	data, err := b.disk.Read(head.at)
 	switch {
 	case errors.Is(err, ErrLost):
@@ -187,7 +206,7 @@ func (b *Backlog) dropHead(l *Lane) {
 	head := l.blocks[0]
 	l.tally.merge(head.left, -1)
 	b.Resident -= head.weight() + blockOverhead
-	b.Freed += int64(head.at.Length)
+	b.Freed += head.onDisk()
 	head.data, head.tail, head.left = nil, nil, Tally{}
 	l.blocks[0], l.off = nil, 0
 	if l.blocks = l.blocks[1:]; len(l.blocks) == 0 {

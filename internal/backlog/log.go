@@ -18,6 +18,7 @@ const (
 	opStartInDoubt byte = 8  // seq, count
 	opClear        byte = 9  // lane
 	opNote         byte = 10 // kind, length, bytes
+	opTrim         byte = 11 // lane, seq: everything up to seq is gone
 )
 
 // A Log builds one journal record: sections of operations, each for one queue.
@@ -86,11 +87,11 @@ func (g *Log) push(queue uint64, lane LaneID, e *Entry) {
 	}
 }
 
-func (g *Log) take(queue uint64, lane LaneID, seq uint64) {
-	if g.last == opTake && g.queue == queue && g.lane == lane {
+func (g *Log) through(queue uint64, op byte, lane LaneID, seq uint64) {
+	if g.last == op && g.queue == queue && g.lane == lane {
 		g.buf = g.buf[:len(g.buf)-8]
 	} else {
-		g.beginLane(queue, opTake, lane)
+		g.beginLane(queue, op, lane)
 	}
 	g.buf = le.AppendUint64(g.buf, seq)
 }

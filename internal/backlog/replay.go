@@ -35,6 +35,8 @@ func (b *Backlog) Replay(record, ops []byte, note func(Note) error) error {
 				b.skip(l, &e)
 				b.keep(e)
 			}
+		case opTrim:
+			b.Trim(b.Lane(LaneID(r.uvarint())), r.uint64())
 		case opTakeDue:
 			for through := (Rank{int64(r.uint64()), r.uint64()}); b.takeDelayed(through, &e); {
 				b.keep(e)

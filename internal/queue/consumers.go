@@ -110,18 +110,18 @@ func (c *consumer) hasCredit() bool {
 // review updates whether it is c's turn to come.
 func (q *Queue) review(c *consumer) {
 	if c.ring != nil {
-		q.rotation.set(c, c.hasCredit() && (!q.cfg.SingleActive || c == q.active && c == q.line[0]))
+		q.rotation.set(c, c.hasCredit() && (!q.Cfg.SingleActive || c == q.active && c == q.line[0]))
 	}
 }
 
 // elect hands over to the first in line once the active consumer has settled all it holds, which keeps the order.
 func (q *Queue) elect() {
-	if !q.cfg.SingleActive {
+	if !q.Cfg.SingleActive {
 		return
 	}
 	if old := q.active; old != nil {
 		q.review(old)
-		if old.held.count == 0 || old.cancelled && q.cfg.EagerFailover {
+		if old.held.count == 0 || old.cancelled && q.Cfg.EagerFailover {
 			q.active = nil
 		}
 	}
@@ -155,9 +155,9 @@ func (q *Queue) add(c *consumer) {
 	q.subscribed++
 	q.exclusive = c.spec.Exclusive
 	q.rotation.join(c)
-	if q.cfg.SingleActive {
+	if q.Cfg.SingleActive {
 		at := len(q.line)
-		for !q.cfg.KeepActive && at > 0 && q.line[at-1].spec.Priority < c.spec.Priority {
+		for !q.Cfg.KeepActive && at > 0 && q.line[at-1].spec.Priority < c.spec.Priority {
 			at--
 		}
 		q.line = slices.Insert(q.line, at, c)
@@ -174,7 +174,7 @@ func (q *Queue) cancel(c *consumer) {
 	}
 	q.exclusive = false
 	if q.subscribed--; q.subscribed == 0 {
-		q.fx.Unused = q.fx.Unused || q.cfg.AutoDelete
+		q.Fx.Unused = q.Fx.Unused || q.Cfg.AutoDelete
 		q.touch()
 	}
 }
@@ -256,7 +256,7 @@ func (q *Queue) assign(c *consumer, e *entry) {
 func (q *Queue) wake(c *consumer) {
 	if !c.woken && !c.spec.Pull {
 		c.woken = true
-		q.fx.Woken = append(q.fx.Woken, c.id)
+		q.Fx.Woken = append(q.Fx.Woken, c.id)
 	}
 }
 

@@ -25,18 +25,18 @@ func (s *isolation) isolate(q *Queue, e *entry) {
 	case e.Flags&backlog.Repeat != 0:
 		s.alone, s.until = e.Seq, 0
 	case !s.impatient:
-		s.alone, s.until = e.Seq, clock.Add(q.now, patience)
-		q.wakeBy(s.until)
+		s.alone, s.until = e.Seq, clock.Add(q.Now, patience)
+		q.WakeBy(s.until)
 	}
 }
 
 func (s *isolation) tick(q *Queue) {
 	switch {
 	case s.alone == 0 || s.until == 0:
-	case s.until <= q.now:
+	case s.until <= q.Now:
 		*s = isolation{impatient: true}
 	default:
-		q.wakeBy(s.until)
+		q.WakeBy(s.until)
 	}
 }
 
@@ -65,7 +65,7 @@ func (q *Queue) accuse(e *entry, alone bool) bool {
 		e.Flags, alone = e.Flags|backlog.Grace, false
 	}
 	e.Flags = e.Flags&^(backlog.Started|backlog.Doubt) | backlog.Redelivered
-	if q.cfg.MaxAttempts == machine.Never {
+	if q.Cfg.MaxAttempts == machine.Never {
 		return false
 	}
 	if e.Flags&backlog.Suspect != 0 {

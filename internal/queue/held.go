@@ -84,7 +84,7 @@ func (q *Queue) hold(c *consumer, tag uint64, e *entry) {
 		c.waitingBytes += int(e.Size)
 	}
 	q.unacked.Add(e, 1)
-	q.fx.Resident += e.Weight()
+	q.Fx.Resident += e.Weight()
 }
 
 // Holds implements machine.Machine.
@@ -103,7 +103,7 @@ func (q *Queue) start(c *consumer, tag uint64, doubt bool) {
 		if h := &items[i]; !h.settled() {
 			c.waiting--
 			c.waitingBytes -= int(h.Size)
-			q.backlog.Start(&h.entry, doubt && i > 0)
+			q.Backlog.Start(&h.entry, doubt && i > 0)
 			q.countDelivery(&h.entry, 1)
 		}
 	}
@@ -111,8 +111,8 @@ func (q *Queue) start(c *consumer, tag uint64, doubt bool) {
 }
 
 func (q *Queue) countDelivery(e *entry, n int64) {
-	if q.totals.Delivered += n; e.Flags&backlog.Redelivered != 0 {
-		q.totals.Redelivered += n
+	if q.Totals.Delivered += n; e.Flags&backlog.Redelivered != 0 {
+		q.Totals.Redelivered += n
 	}
 }
 
@@ -140,15 +140,15 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 		c.waitingBytes -= int(e.Size)
 	}
 	q.unacked.Add(e, -1)
-	q.fx.Resident -= e.Weight()
+	q.Fx.Resident -= e.Weight()
 	if e.Seq == q.crash.alone {
 		q.crash.alone = 0
 	}
 	keyed := e.Flags&backlog.Keyed != 0
 	switch s.Outcome {
 	case machine.Ack:
-		q.totals.Acked++
-		if q.backlog.Remove(e); keyed {
+		q.Totals.Acked++
+		if q.Backlog.Remove(e); keyed {
 			q.releaseKey(e)
 		}
 	case machine.Reject:
@@ -158,7 +158,7 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 		if e.Flags&backlog.Started != 0 {
 			q.countDelivery(e, -1)
 			e.Flags &^= backlog.Started | backlog.Doubt
-			q.backlog.Update(e.Seq, e)
+			q.Backlog.Update(e.Seq, e)
 		}
 		q.restore(e)
 	default:
@@ -168,7 +168,7 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 }
 
 func (q *Queue) exhausted(e *entry) bool {
-	limit := q.cfg.MaxAttempts
+	limit := q.Cfg.MaxAttempts
 	if limit != machine.Never && e.Flags&backlog.Grace != 0 {
 		limit++
 	}
@@ -185,20 +185,20 @@ func (q *Queue) requeue(e *entry, s *machine.Settlement) {
 			return
 		}
 	}
-	q.totals.Requeued++
+	q.Totals.Requeued++
 	switch {
 	case s.Delay > 0:
-		e.Due = clock.Add(q.now, s.Delay)
-		q.backlog.Delay(e)
-		q.wakeBy(e.Due)
-	case q.cfg.Requeue == machine.ToBack && !keyed:
+		e.Due = clock.Add(q.Now, s.Delay)
+		q.Backlog.Delay(e)
+		q.WakeBy(e.Due)
+	case q.Cfg.Requeue == machine.ToBack && !keyed:
 		q.toBack(e)
-	case q.cfg.Requeue == machine.ToFront:
-		q.backlog.Update(e.Seq, e)
+	case q.Cfg.Requeue == machine.ToFront:
+		q.Backlog.Update(e.Seq, e)
 		q.returns++
 		q.putBack(0, backlog.Rank{Major: -1, Minor: q.returns}, e)
 	default:
-		q.backlog.Update(e.Seq, e)
+		q.Backlog.Update(e.Seq, e)
 		q.restore(e)
 	}
 }

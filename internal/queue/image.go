@@ -14,8 +14,7 @@ import (
 const (
 	noteExact       byte = 1 // what only a replica needs: consumers, turns and totals
 	notePaused      byte = 2
-	noteMarks       byte = 3 // of the deduplication window
-	noteRedelivered byte = 4
+	noteRedelivered byte = 4 // 3 is machine.NoteMarks
 )
 
 func (q *Queue) pausedNote() backlog.Note {
@@ -26,17 +25,13 @@ func (q *Queue) pausedNote() backlog.Note {
 
 // Capture implements machine.Machine.
 func (q *Queue) Capture(exact, memoryIsShort bool) machine.Image {
-	if !exact && !q.paused && q.waiting().Count+q.unacked.Count+q.dead().Count == 0 && q.seen.Len() == 0 {
+	if !exact && !q.paused && q.waiting().Count+q.unacked.Count == 0 && q.Idle() {
 		return nil
 	}
-	m := q.backlog.Capture(memoryIsShort)
+	m := q.Image(memoryIsShort)
 	var c codec.Codec
 	codec.Int(&c, &q.redeliverThrough)
 	m.Notes = append(m.Notes, q.pausedNote(), backlog.Note{Kind: noteRedelivered, Data: c.Buf})
-	for _, marks := range q.seen.Records() {
-		m.Notes = append(m.Notes, backlog.Note{Kind: noteMarks, Data: marks})
-	}
-	m.Loose = append(make([]entry, 0, q.returned.Count+q.unacked.Count+q.dying.tally.Count), q.dying.entries...)
 	for i := range q.levels {
 		for _, r := range q.levels[i].returned.Items() {
 			m.Loose = append(m.Loose, r.Item)
@@ -59,17 +54,17 @@ func (q *Queue) Capture(exact, memoryIsShort bool) machine.Image {
 }
 
 func (q *Queue) codeScalars(c *codec.Codec) {
-	q.cfg.Code(c)
-	q.totals.Code(c)
-	codec.Int(c, &q.now)
+	q.Cfg.Code(c)
+	q.Totals.Code(c)
+	codec.Int(c, &q.Now)
 	codec.Int(c, &q.lastUsed)
 	codec.Int(c, &q.returns)
 	codec.Int(c, &q.turn)
-	codec.Int(c, &q.fx.Wake)
+	codec.Int(c, &q.Fx.Wake)
 	codec.Int(c, &q.crash.alone)
 	codec.Int(c, &q.crash.until)
 	c.Bool(&q.crash.impatient)
-	c.Bool(&q.dying.stalled)
+	c.Bool(&q.Stalled)
 }
 
 // A layout says where each loose entry is, and whose turn comes next.
@@ -122,7 +117,7 @@ func (q *Queue) describe() *layout {
 	l := &layout{}
 	all := slices.Clone(q.line)
 	for _, id := range slices.Sorted(maps.Keys(q.byID)) {
-		if c := q.byID[id]; c.ring == nil || !q.cfg.SingleActive {
+		if c := q.byID[id]; c.ring == nil || !q.Cfg.SingleActive {
 			all = append(all, c)
 		}
 	}
@@ -162,7 +157,7 @@ type loader struct {
 // Loader implements machine.Machine.
 func (q *Queue) Loader(restart bool) machine.Loader {
 	d := &loader{q: q}
-	d.Loader = backlog.Loader{Backlog: &q.backlog, Restart: restart, Note: d.note}
+	d.Loader = backlog.Loader{Backlog: &q.Backlog, Restart: restart, Note: d.note}
 	return d
 }
 
@@ -178,34 +173,28 @@ func (d *loader) note(n backlog.Note) error {
 		c.Bool(&q.paused)
 	case noteRedelivered:
 		codec.Int(c, &q.redeliverThrough)
-	case noteMarks:
-		return q.seen.Load(n.Data)
+	case machine.NoteMarks:
+		return q.LoadMarks(n.Data)
 	default:
 		return codec.ErrMalformed
 	}
 	return c.Err
 }
 
-func (d *loader) Replay(record, ops []byte) error { return d.q.backlog.Replay(record, ops, d.note) }
+func (d *loader) Replay(record, ops []byte) error { return d.q.Backlog.Replay(record, ops, d.note) }
 
 func (d *loader) Configure(cfg machine.Config) { d.q.cfg = cfg }
 
 func (d *loader) Finish(crashed bool) error {
 	q := d.q
-	q.fx.Resident += q.seen.Weight()
 	if crashed {
-		q.redeliverThrough = q.backlog.LastSeq()
+		q.redeliverThrough = q.Backlog.LastSeq()
 	}
-	loose, lanes := q.backlog.Finish()
-	loose = slices.DeleteFunc(loose, func(e *entry) bool {
-		if e.Reason != 0 {
-			q.offer(e)
-		}
-		return e.Reason != 0
-	})
+	loose, lanes := q.Backlog.Finish()
+	loose = q.LoadDead(loose)
 	ownerless := d.findKeys(loose, lanes)
 	if d.Restart {
-		q.deadDone(nil)
+		q.DeadDone(nil)
 		q.takeBack(loose)
 	} else if !d.arrange(loose) {
 		return codec.ErrMalformed
@@ -213,7 +202,7 @@ func (d *loader) Finish(crashed bool) error {
 	for _, hash := range ownerless {
 		q.passKey(hash)
 	}
-	return q.fx.Err
+	return q.Fx.Err
 }
 
 // findKeys rebuilds the levels and the ordering keys. It returns the keys whose owner was transient.
@@ -224,14 +213,14 @@ func (d *loader) findKeys(loose []*entry, lanes []*backlog.Lane) (ownerless []ui
 			q.keys.claim(e)
 		}
 	}
-	for _, r := range q.backlog.KeyedDelayed() {
+	for _, r := range q.Backlog.KeyedDelayed() {
 		q.keys.claim(&r.Item)
 	}
 	var e entry
 	for _, l := range lanes {
 		if l.ID() < backlog.Dead {
 			q.level(uint8(l.ID()))
-		} else if l.ID() > backlog.Dead && q.backlog.Peek(l, &e) {
+		} else if l.ID() > backlog.Dead && q.Backlog.Peek(l, &e) {
 			if q.keys.claim(&e) {
 				ownerless = append(ownerless, hashKey(&e))
 			}
@@ -243,7 +232,7 @@ func (d *loader) findKeys(loose []*entry, lanes []*backlog.Lane) (ownerless []ui
 
 // arrange puts the loose entries where the layout has them, and reports whether the two agree.
 func (d *loader) arrange(loose []*entry) bool {
-	q, wake := d.q, d.q.fx.Wake
+	q, wake := d.q, d.q.Fx.Wake
 	find := func(seq uint64) *entry {
 		if i, ok := slices.BinarySearchFunc(loose, seq, func(e *entry, seq uint64) int { return cmp.Compare(e.Seq, seq) }); ok {
 			return loose[i]
@@ -275,6 +264,6 @@ func (d *loader) arrange(loose []*entry) bool {
 		}
 		q.rotation.set(c, true)
 	}
-	q.active, q.fx.Wake = q.byID[d.layout.active], wake
+	q.active, q.Fx.Wake = q.byID[d.layout.active], wake
 	return true
 }

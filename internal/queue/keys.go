@@ -101,15 +101,15 @@ func (q *Queue) passKey(hash uint64) {
 	k := &q.keys
 	if l := k.owned[hash]; l != nil {
 		var next entry
-		if q.backlog.Peek(l.lane, &next) {
-			k.take(&q.backlog, l, &next)
+		if q.Backlog.Peek(l.lane, &next) {
+			k.take(&q.Backlog, l, &next)
 			q.restore(&next)
 			return
 		}
 		if !l.lane.Empty() {
 			return // unreadable, which has stopped the queue
 		}
-		k.unlink(&q.backlog, l)
+		k.unlink(&q.Backlog, l)
 	}
 	if delete(k.owned, hash); len(k.owned) == 0 && k.peak > 1024 {
 		*k = keys{} // a map never shrinks

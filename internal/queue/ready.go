@@ -32,12 +32,12 @@ type ready struct {
 	redeliverThrough uint64
 }
 
-func (q *Queue) readyTally() backlog.Tally { return sum(q.backlog.Ready, q.returned) }
+func (q *Queue) readyTally() backlog.Tally { return q.Backlog.Ready.Plus(q.returned) }
 
 // level returns the level that a message is about to join.
 func (q *Queue) level(priority uint8) *level {
 	for len(q.levels) <= int(priority) {
-		q.levels = append(q.levels, level{lane: q.backlog.Lane(backlog.LaneID(len(q.levels)))})
+		q.levels = append(q.levels, level{lane: q.Backlog.Lane(backlog.LaneID(len(q.levels)))})
 	}
 	q.top = max(q.top, int(priority))
 	return &q.levels[priority]
@@ -48,14 +48,14 @@ func (q *Queue) peekLevel(l *level, e *entry) bool {
 		*e = l.returned.Items()[0].Item
 		return true
 	}
-	return q.backlog.Peek(l.lane, e)
+	return q.Backlog.Peek(l.lane, e)
 }
 
 // peek finds the next message, and returns its level or nil.
 func (q *Queue) peek(e *entry) *level {
 	for ; q.top < len(q.levels); q.top-- {
 		if l := &q.levels[q.top]; q.peekLevel(l, e) {
-			if q.cfg.TwoPriorities && q.top == 1 && l.returned.Len() == 0 {
+			if q.Cfg.TwoPriorities && q.top == 1 && l.returned.Len() == 0 {
 				return q.share(e)
 			}
 			return l
@@ -82,10 +82,10 @@ func (q *Queue) take(l *level, e *entry) (owner bool) {
 	if l.returned.Len() > 0 {
 		l.returned.Pop()
 		q.returned.Add(e, -1)
-		q.fx.Resident -= e.Weight()
+		q.Fx.Resident -= e.Weight()
 		return e.Flags&backlog.Keyed != 0
 	}
-	q.backlog.Take(l.lane, e)
+	q.Backlog.Take(l.lane, e)
 	q.turn = (q.turn + 1) % 3
 	return false
 }
@@ -97,17 +97,17 @@ func (q *Queue) putBack(priority uint8, rank backlog.Rank, e *entry) {
 	e.Own()
 	q.level(priority).returned.Push(rank, *e)
 	q.returned.Add(e, 1)
-	q.fx.Resident += e.Weight()
-	q.wakeBy(e.Expires)
+	q.Fx.Resident += e.Weight()
+	q.WakeBy(e.Expires)
 }
 
 // toBack makes a loose message the newest of its priority.
 func (q *Queue) toBack(e *entry) {
 	old := e.Seq
 	q.markRedelivered(e)
-	e.Seq = q.backlog.NextSeq()
-	q.backlog.Move(old, q.level(e.Priority).lane, e)
-	q.wakeBy(e.Expires)
+	e.Seq = q.Backlog.NextSeq()
+	q.Backlog.Move(old, q.level(e.Priority).lane, e)
+	q.WakeBy(e.Expires)
 }
 
 func (q *Queue) markRedelivered(e *entry) {
@@ -119,7 +119,7 @@ func (q *Queue) markRedelivered(e *entry) {
 // run does all that the last change made possible.
 func (q *Queue) run() {
 	steps := maxSteps
-	if q.backlog.Delayed.Count > 0 {
+	if q.Backlog.Delayed.Count > 0 {
 		q.releaseDue(&steps)
 	}
 	for q.readyTally().Count > 0 && steps > 0 {
@@ -131,20 +131,20 @@ func (q *Queue) run() {
 			break
 		}
 	}
-	if q.cfg.Overflow == machine.DropOldest {
+	if q.Cfg.Overflow == machine.DropOldest {
 		for ; steps > 0 && q.over(q.waiting()) && q.displace(); steps-- {
 		}
 	}
 	if steps <= 0 {
-		q.wakeBy(q.now)
+		q.WakeBy(q.Now)
 	}
 }
 
 func (q *Queue) releaseDue(steps *int) {
 	var e entry
-	for n := maxSteps / 2; q.backlog.TakeDue(q.now, &e); {
+	for n := maxSteps / 2; q.Backlog.TakeDue(q.Now, &e); {
 		if e.Due = 0; e.Flags&backlog.Keyed != 0 || e.Flags&backlog.Redelivered != 0 && q.returned.Count < maxReturned {
-			q.backlog.Update(e.Seq, &e)
+			q.Backlog.Update(e.Seq, &e)
 			q.restore(&e)
 		} else {
 			q.toBack(&e)
@@ -153,7 +153,7 @@ func (q *Queue) releaseDue(steps *int) {
 			break
 		}
 	}
-	q.wakeBy(q.backlog.NextDue())
+	q.WakeBy(q.Backlog.NextDue())
 }
 
 // advance clears the head of the queue of what cannot be delivered, and
@@ -165,20 +165,20 @@ func (q *Queue) advance(c *consumer, steps *int) bool {
 		if l == nil {
 			break
 		}
-		if e.Expires != 0 && e.Expires <= q.now {
+		if e.Expires != 0 && e.Expires <= q.Now {
 			q.kill(&e, q.take(l, &e), machine.Expired, "")
 			continue
 		}
 		if c == nil {
-			q.wakeBy(e.Expires)
+			q.WakeBy(e.Expires)
 			break
 		}
 		switch owner := q.take(l, &e); {
 		case e.Flags&backlog.Keyed != 0 && !owner && !q.keys.claim(&e):
-			q.backlog.Move(e.Seq, q.keys.laneFor(&q.backlog, &e), &e)
-		case e.Due > q.now:
-			q.backlog.Delay(&e)
-			q.wakeBy(e.Due)
+			q.Backlog.Move(e.Seq, q.keys.laneFor(&q.Backlog, &e), &e)
+		case e.Due > q.Now:
+			q.Backlog.Delay(&e)
+			q.WakeBy(e.Due)
 		default:
 			q.assign(c, &e)
 			return true
@@ -193,8 +193,8 @@ func (q *Queue) expireLevels() {
 	steps := maxSteps
 	for i := range q.levels {
 		for l := &q.levels[i]; q.peekLevel(l, &e) && e.Expires != 0; steps-- {
-			if e.Expires > q.now || steps <= 0 {
-				q.wakeBy(e.Expires)
+			if e.Expires > q.Now || steps <= 0 {
+				q.WakeBy(e.Expires)
 				break
 			}
 			q.kill(&e, q.take(l, &e), machine.Expired, "")
@@ -210,7 +210,7 @@ func (q *Queue) oldest(e *entry) (l *level, key *keyLane) {
 			l, *e = &q.levels[i], other
 		}
 	}
-	if key = q.keys.first; key != nil && q.backlog.Peek(key.lane, &other) && (l == nil || other.Seq < e.Seq) {
+	if key = q.keys.first; key != nil && q.Backlog.Peek(key.lane, &other) && (l == nil || other.Seq < e.Seq) {
 		*e = other
 		return nil, key
 	}
@@ -228,7 +228,7 @@ func (q *Queue) displace() bool {
 	var e entry
 	var l *level
 	var key *keyLane
-	if q.cfg.HeadOnly {
+	if q.Cfg.HeadOnly {
 		l = q.peek(&e)
 	}
 	if l == nil {
@@ -239,8 +239,8 @@ func (q *Queue) displace() bool {
 	case l != nil:
 		owner = q.take(l, &e)
 	case key != nil:
-		q.keys.take(&q.backlog, key, &e)
-	case q.backlog.TakeDue(1<<63-1, &e):
+		q.keys.take(&q.Backlog, key, &e)
+	case q.Backlog.TakeDue(1<<63-1, &e):
 		owner = e.Flags&backlog.Keyed != 0
 	default:
 		return false
@@ -252,24 +252,24 @@ func (q *Queue) displace() bool {
 // purge removes all that waits, and dead letters that are stuck.
 func (q *Queue) purge() int {
 	count := q.waiting().Count
-	q.totals.Purged += count
-	q.keys.clearLanes(&q.backlog)
-	for _, r := range q.backlog.KeyedDelayed() {
+	q.Totals.Purged += count
+	q.keys.clearLanes(&q.Backlog)
+	for _, r := range q.Backlog.KeyedDelayed() {
 		q.releaseKey(&r.Item)
 	}
-	q.backlog.ClearDelayed()
+	q.Backlog.ClearDelayed()
 	var e entry
 	for i := range q.levels {
 		l := &q.levels[i]
-		for q.backlog.Clear(l.lane); q.peekLevel(l, &e); {
+		for q.Backlog.Clear(l.lane); q.peekLevel(l, &e); {
 			if q.take(l, &e) {
 				q.releaseKey(&e)
 			}
-			q.backlog.Remove(&e)
+			q.Backlog.Remove(&e)
 		}
 	}
-	if q.dying.stalled {
-		q.purgeDead()
+	if q.Stalled {
+		q.PurgeDead()
 	}
 	return int(count)
 }
@@ -278,7 +278,7 @@ func (q *Queue) purge() int {
 func (q *Queue) Peek(limit machine.Limit) (found []machine.Delivery, err error) {
 	more := limit.Count > 0
 	show := func(e *entry) bool {
-		if more && (e.Expires == 0 || e.Expires > q.now) {
+		if more && (e.Expires == 0 || e.Expires > q.Now) {
 			shown := *e
 			q.markRedelivered(&shown)
 			found = append(found, delivery(0, &shown))
@@ -296,10 +296,10 @@ func (q *Queue) Peek(limit machine.Limit) (found []machine.Delivery, err error) 
 			show(&returned[j].Item)
 		}
 		for k := q.keys.first; i == 0 && k != nil && more && err == nil; k = k.next {
-			err = q.backlog.Scan(k.lane, show)
+			err = q.Backlog.Scan(k.lane, show)
 		}
 		if more && err == nil {
-			err = q.backlog.Scan(q.levels[i].lane, show)
+			err = q.Backlog.Scan(q.levels[i].lane, show)
 		}
 	}
 	return found, err

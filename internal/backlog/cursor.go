@@ -1,0 +1,147 @@
+package backlog
+
+import (
+	"errors"
+	"sort"
+)
+
+// This file is for indexed lanes, whose entries have consecutive numbers and times that never fall.
+
+// A Cursor reads a lane at any place, and fastest in order. The zero value is ready to use.
+type Cursor struct {
+	// Private reports that the Data last read came from disk for this cursor
+	// alone. It will not be read again, so the caller may give it away.
+	Private bool
+
+	block  block  // a copy of the one being read
+	origin *block // of the copy
+	off    int
+	seq    uint64 // of the entry at off
+
+	index   []block // of the folded block last looked into
+	indexAt Location
+}
+
+// A LostError says that a salvage gave up the entries up to Through.
+type LostError struct{ Through uint64 }
+
+func (*LostError) Error() string { return ErrLost.Error() }
+
+// First returns the number of the first entry of a lane, or 0 if it is empty.
+func (l *Lane) First() uint64 {
+	if l.Empty() {
+		return 0
+	}
+	return l.blocks[0].firstSeq()
+}
+
+// Last returns the number and the time of the last entry of a lane, or zeros.
+func (l *Lane) Last() (seq uint64, time int64) {
+	if l.Empty() {
+		return 0, 0
+	}
+	last := l.blocks[len(l.blocks)-1]
+	return last.lastSeq, last.lastTime
+}
+
+func (b *block) firstSeq() uint64 { return b.lastSeq + 1 - uint64(b.left.Count) }
+
+// Read decodes the entry numbered seq, which must lie between First and Last. A failure affects only this call.
+func (b *Backlog) Read(l *Lane, c *Cursor, seq uint64, e *Entry) error {
+	if seq < c.seq || seq > c.block.lastSeq || c.block.data == nil {
+		if err := c.move(b.disk, l, seq, func(blk *block) bool { return blk.lastSeq >= seq }); err != nil {
+			return err
+		}
+	}
+	for {
+		if c.off = c.block.entry(c.off, e); c.off == 0 || e.Seq > seq {
+			err := c.block.malformed()
+			*c = Cursor{}
+			return err
+		}
+		if e.Seq == seq {
+			break
+		}
+	}
+	if c.seq = seq + 1; seq == c.block.lastSeq {
+		c.block.data, c.block.tail = nil, nil
+	}
+	return nil
+}
+
+// move takes c to the first block that reaches far enough, to read seq from it, or all of it if seq is 0.
+func (c *Cursor) move(disk Disk, l *Lane, seq uint64, reaches func(*block) bool) error {
+	i := sort.Search(len(l.blocks), func(i int) bool { return reaches(l.blocks[i]) })
+	if i == len(l.blocks) {
+		return &LostError{seq}
+	}
+	found, err := l.blocks[i], error(nil)
+	if found.fold.segment != 0 && c.indexAt != found.at {
+		c.indexAt = Location{}
+		if c.index, err = found.unfold(disk); err == nil {
+			c.indexAt = found.at
+		}
+	}
+	if found.fold.segment != 0 && err == nil {
+		found = &c.index[sort.Search(len(c.index)-1, func(i int) bool { return reaches(&c.index[i]) })]
+	}
+	if seq != 0 && seq < found.firstSeq() {
+		return &LostError{found.firstSeq() - 1}
+	}
+	blk := *found
+	if c.Private = blk.data == nil; c.Private && err == nil {
+		blk.data, err = disk.Read(blk.at)
+	}
+	if err != nil {
+		c.block, c.origin = block{}, nil
+		if errors.Is(err, ErrLost) {
+			return &LostError{found.lastSeq}
+		}
+		return err
+	}
+	if found != c.origin || seq < c.seq { // otherwise the block has only grown
+		c.off, c.seq = 0, 0
+	}
+	c.block, c.origin = blk, found
+	return nil
+}
+
+// Find returns the number of the first entry that arrived at or after a time, or 0 if none did.
+// If it cannot read the lane it sets Err.
+func (b *Backlog) Find(l *Lane, time int64) uint64 {
+	if _, last := l.Last(); l.Empty() || last < time {
+		return 0
+	}
+	var c Cursor
+	var e Entry
+	err := c.move(b.disk, l, 0, func(blk *block) bool { return blk.lastTime >= time })
+	if lost, ok := errors.AsType[*LostError](err); ok {
+		return lost.Through // so that a reader is told
+	}
+	for err == nil {
+		if c.off = c.block.entry(c.off, &e); c.off == 0 {
+			err = c.block.malformed()
+		} else if e.Time >= time {
+			return max(e.Seq, l.First())
+		}
+	}
+	b.Err = err
+	return 0
+}
+
+// Trim removes the entries up to a number. It reads only the block in which it stops.
+func (b *Backlog) Trim(l *Lane, through uint64) {
+	if b.Log != nil {
+		b.Log.through(b.ID, opTrim, l.id, through)
+	}
+	var e Entry
+	for !l.Empty() && l.First() <= through {
+		if l.blocks[0].lastSeq <= through {
+			b.dropHead(l)
+		} else if b.Peek(l, &e) && e.Seq <= through {
+			b.skip(l, &e)
+		} else {
+			return
+		}
+	}
+}

@@ -1,0 +1,116 @@
+package backlog
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/warren/warren/internal/codec"
+)
+
+// A stream may be far longer than memory could list the blocks of. So the
+// blocks of each full segment are folded into one, whose content is their index.
+type fold struct {
+	segment uint64 // holds the blocks; 0 if this is an ordinary block
+	length  int64  // their bytes
+}
+
+// A folding replaces some of an image's copies.
+type folding struct {
+	from, to int
+	block    block
+}
+
+func (b *Backlog) indexes(id LaneID) bool { return b.Indexed && id != Dead }
+
+// foldSegments leaves out the first segment, which is being trimmed, and the
+// last, which is being filled. The indexes go into the last.
+func (l *laneImage) foldSegments(disk Disk) error {
+	var indexes [][][]byte
+	for from, to := 0, 0; from < len(l.copies); from = to {
+		first := &l.copies[from]
+		for to = from + 1; first.fold.segment == 0 && to < len(l.copies); to++ {
+			if next := &l.copies[to]; next.fold.segment != 0 || next.at.Segment != first.at.Segment {
+				break
+			}
+		}
+		if from == 0 || to == len(l.copies) || to-from < 2 {
+			continue
+		}
+		f := folding{from, to, block{sealed: true, fold: fold{segment: first.at.Segment}}}
+		var index codec.Codec
+		for i := from; i < to; i++ {
+			part := &l.copies[i]
+			part.code(&index, new(int), true)
+			f.block.left.merge(part.left, 1)
+			f.block.lastSeq, f.block.lastTime = part.lastSeq, part.lastTime
+			f.block.fold.length += part.onDisk()
+		}
+		l.folds, indexes = append(l.folds, f), append(indexes, [][]byte{index.Buf})
+	}
+	if len(indexes) == 0 {
+		return nil
+	}
+	places, err := disk.Write(l.segment, indexes)
+	for i, at := range places {
+		l.folds[i].block.at = at
+	}
+	return err
+}
+
+// folded yields the image's blocks as they are stored.
+func (l *laneImage) folded(yield func(*block) bool) {
+	folds := l.folds
+	for i := 0; i < len(l.copies); i++ {
+		blk := &l.copies[i]
+		if len(folds) > 0 && folds[0].from == i {
+			blk, i, folds = &folds[0].block, folds[0].to-1, folds[1:]
+		}
+		if !yield(blk) {
+			return
+		}
+	}
+}
+
+// adoptFold puts folded in the place of parts, unless trimming has reached them meanwhile.
+func (b *Backlog) adoptFold(l *Lane, parts []*block, folded block) {
+	if at := slices.Index(l.blocks, parts[0]); at > 0 {
+		l.blocks = slices.Replace(l.blocks, at, at+len(parts), &folded)
+		b.Resident -= int64(len(parts)-1) * blockOverhead
+	}
+}
+
+// unfold reads the index of a folded block.
+func (b *block) unfold(disk Disk) (parts []block, _ error) {
+	index, err := disk.Read(b.at)
+	if err != nil {
+		return nil, err
+	}
+	c := codec.Reader(index)
+	for len(c.Buf) > 0 {
+		part := block{sealed: true}
+		part.code(c, new(int), true)
+		parts = append(parts, part)
+	}
+	if c.Err != nil || len(parts) == 0 || parts[len(parts)-1].lastSeq != b.lastSeq {
+		return nil, b.malformed()
+	}
+	return parts, nil
+}
+
+func (b *Backlog) unfoldHead(l *Lane) {
+	head := l.blocks[0]
+	parts, err := head.unfold(b.disk)
+	if errors.Is(err, ErrLost) {
+		b.dropHead(l)
+		return
+	}
+	if b.Err = err; err != nil {
+		return
+	}
+	blocks := make([]*block, len(parts), len(parts)+len(l.blocks))
+	for i := range parts {
+		blocks[i] = new(parts[i])
+	}
+	l.blocks, head.left = append(blocks, l.blocks[1:]...), Tally{}
+	b.Resident += int64(len(parts)-1) * blockOverhead
+}

@@ -1,0 +1,103 @@
+package machine
+
+import (
+	"time"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/dedup"
+)
+
+// Base is what every machine has: its time, settings and backlog, a
+// deduplication window, and dead letters on their way out.
+type Base struct {
+	Fx      *Effects
+	Cfg     Config
+	Now     int64
+	Backlog backlog.Backlog
+	Totals  Totals
+	Stalled bool // some dead letters could not leave
+
+	seen  dedup.Window
+	dying dying
+}
+
+// NoteMarks is the kind of note that holds marks of the deduplication window.
+// Its number is part of the storage format.
+const NoteMarks byte = 3
+
+// Init prepares a zero Base.
+func (b *Base) Init(cfg Config, fx *Effects, disk backlog.Disk) {
+	b.Fx, b.Cfg = fx, cfg
+	b.Backlog.Init(&fx.Ledger, disk)
+}
+
+// WakeBy asks for a Tick no later than the given time, unless that is 0.
+func (b *Base) WakeBy(at int64) {
+	if at != 0 && (b.Fx.Wake == 0 || at < b.Fx.Wake) {
+		b.Fx.Wake = at
+	}
+}
+
+// Duplicate reports whether m's ID is in the deduplication window.
+func (b *Base) Duplicate(now int64, m *Message) bool {
+	return len(m.DedupID) > 0 && b.Cfg.DedupWindow > 0 &&
+		b.seen.Has(dedup.KeyOf(m.DedupID), max(b.Now, now)-int64(b.Cfg.DedupWindow))
+}
+
+// Arrive counts m, and reports whether it is to be added: that is, unless it is a duplicate.
+func (b *Base) Arrive(now int64, m *Message, durable bool) bool {
+	b.Now = max(b.Now, now)
+	if len(m.DedupID) > 0 && b.Cfg.DedupWindow > 0 && !b.remember(m, durable) {
+		b.Totals.Duplicates++
+		return false
+	}
+	b.Totals.Published++
+	return true
+}
+
+func (b *Base) remember(m *Message, durable bool) bool {
+	key := dedup.KeyOf(m.DedupID)
+	if b.seen.Has(key, b.Now-int64(b.Cfg.DedupWindow)) {
+		return false
+	}
+	before := b.seen.Weight()
+	if mark := b.seen.Add(key, b.Now); durable {
+		b.Backlog.Note(backlog.Note{Kind: NoteMarks, Data: mark})
+	}
+	b.Fx.Resident += b.seen.Weight() - before
+	b.Forget()
+	return true
+}
+
+// Forget trims the deduplication window, and asks for the Tick that trims it next.
+func (b *Base) Forget() {
+	before := b.seen.Weight()
+	b.seen.Trim(b.Now-int64(b.Cfg.DedupWindow), b.Cfg.DedupLimit)
+	b.Fx.Resident += b.seen.Weight() - before
+	if oldest := b.seen.Oldest(); oldest != 0 {
+		// Only memory depends on this tick, so it can be late and rare.
+		b.WakeBy(clock.Add(clock.Add(oldest, b.Cfg.DedupWindow), time.Second))
+	}
+}
+
+// LoadMarks takes the data of a note of kind NoteMarks.
+func (b *Base) LoadMarks(marks []byte) error {
+	before := b.seen.Weight()
+	err := b.seen.Load(marks)
+	b.Fx.Resident += b.seen.Weight() - before
+	return err
+}
+
+// Idle reports whether there is neither a mark nor a dead letter.
+func (b *Base) Idle() bool { return b.seen.Len() == 0 && b.Dead().Count == 0 }
+
+// Image captures the backlog, the deduplication window and the dead letters.
+func (b *Base) Image(memoryIsShort bool) *backlog.Image {
+	m := b.Backlog.Capture(memoryIsShort)
+	for _, marks := range b.seen.Records() {
+		m.Notes = append(m.Notes, backlog.Note{Kind: NoteMarks, Data: marks})
+	}
+	m.Loose = append(m.Loose, b.dying.entries...)
+	return m
+}

@@ -1,0 +1,115 @@
+package machine
+
+import (
+	"slices"
+
+	"github.com/warren/warren/internal/backlog"
+)
+
+// The host is offered this many dead letters at a time, so that one whose
+// target is missing does not hold up those behind it.
+const (
+	maxDying      = 1024
+	maxDyingBytes = 16 << 20
+)
+
+// dying holds dead letters until the host has put them somewhere else.
+type dying struct {
+	entries []backlog.Entry // on offer, by Seq
+	tally   backlog.Tally   // of entries
+}
+
+func (d *dying) hasRoom() bool { return len(d.entries) < maxDying && d.tally.Bytes < maxDyingBytes }
+
+// Dead counts the dead letters that have not left.
+func (b *Base) Dead() backlog.Tally { return b.dying.tally.Plus(b.Backlog.Dead) }
+
+// Keeps reports whether dying for r makes a dead letter.
+func (b *Base) Keeps(r Reason) bool { return b.Cfg.Keep&(1<<r) != 0 }
+
+// Bury adds a dead letter that was the loose entry numbered old, or that is new if old is 0.
+// Its Seq must be the newest: one rising order lets a target drop repeats.
+func (b *Base) Bury(old uint64, e *backlog.Entry) {
+	e.Flags &= backlog.Transient
+	e.Due, e.Expires, e.Time = 0, 0, b.Now
+	switch offer := b.Backlog.Dead.Count == 0 && b.dying.hasRoom(); {
+	case offer && old == 0:
+		b.Backlog.PushLoose(e)
+		b.offer(e)
+	case offer:
+		b.Backlog.Update(old, e)
+		b.offer(e)
+	case old == 0:
+		b.Backlog.Push(b.Backlog.Lane(backlog.Dead), e)
+	default:
+		b.Backlog.Move(old, b.Backlog.Lane(backlog.Dead), e)
+	}
+}
+
+func (b *Base) offer(e *backlog.Entry) {
+	e.Reason = min(e.Reason, AttemptLimit) // it may come from disk, and indexes the totals
+	b.dying.entries = append(b.dying.entries, *e)
+	b.dying.tally.Add(e, 1)
+	b.Fx.Resident += e.Weight()
+	b.Fx.Dying = true
+}
+
+// LoadDead takes the dead letters among the loose entries of a loaded backlog, and returns the rest.
+func (b *Base) LoadDead(loose []*backlog.Entry) []*backlog.Entry {
+	return slices.DeleteFunc(loose, func(e *backlog.Entry) bool {
+		if e.Reason != 0 {
+			b.offer(e)
+		}
+		return e.Reason != 0
+	})
+}
+
+// DeadLetters implements Machine.
+func (b *Base) DeadLetters() []backlog.Entry { return b.dying.entries }
+
+// DeadStalled applies the command of that name.
+func (b *Base) DeadStalled() { b.Stalled = len(b.dying.entries) > 0 }
+
+// DeadDone removes the dead letters that have left, which are listed in order, and offers more.
+func (b *Base) DeadDone(done []Settlement) {
+	d := &b.dying
+	d.entries = slices.DeleteFunc(d.entries, func(e backlog.Entry) bool {
+		for len(done) > 0 && done[0].Tag < e.Seq {
+			done = done[1:]
+		}
+		if len(done) == 0 || done[0].Tag != e.Seq {
+			return false
+		}
+		if done[0].Outcome == Ack {
+			b.Totals.DeadLettered[e.Reason]++
+		} else {
+			b.Totals.Dropped[e.Reason]++
+		}
+		b.forgetDead(&e)
+		return true
+	})
+	var e backlog.Entry
+	for b.Backlog.Dead.Count > 0 && d.hasRoom() && b.Backlog.Peek(b.Backlog.Lane(backlog.Dead), &e) {
+		b.Backlog.Take(b.Backlog.Lane(backlog.Dead), &e)
+		b.offer(&e)
+	}
+	if len(d.entries) == 0 {
+		*d, b.Stalled = dying{}, false
+	}
+}
+
+func (b *Base) forgetDead(e *backlog.Entry) {
+	b.Backlog.Remove(e)
+	b.dying.tally.Add(e, -1)
+	b.Fx.Resident -= e.Weight()
+}
+
+// PurgeDead removes all dead letters.
+func (b *Base) PurgeDead() {
+	b.Totals.Purged += b.Dead().Count
+	b.Backlog.Clear(b.Backlog.Lane(backlog.Dead))
+	for i := range b.dying.entries {
+		b.forgetDead(&b.dying.entries[i])
+	}
+	b.dying, b.Stalled = dying{}, false
+}
