@@ -97,6 +97,18 @@ func (b *block) unfold(disk Disk) (parts []block, _ error) {
 	return parts, nil
 }
 
+// parts returns copies of the ordinary blocks that b stands for: none, if a salvage gave up their index.
+func (b *block) parts(disk Disk) ([]block, error) {
+	if b.fold.segment == 0 {
+		return []block{*b}, nil
+	}
+	parts, err := b.unfold(disk)
+	if errors.Is(err, ErrLost) {
+		err = nil
+	}
+	return parts, err
+}
+
 func (b *Backlog) unfoldHead(l *Lane) {
 	head := l.blocks[0]
 	parts, err := head.unfold(b.disk)

@@ -2,7 +2,6 @@ package backlog
 
 import (
 	"bytes"
-	"errors"
 	"slices"
 
 	"github.com/warren/warren/internal/codec"
@@ -223,13 +222,11 @@ func (m *Image) Encode(whole bool, emit func(record []byte) error) error {
 			off = 0
 		}
 		for blk := range l.folded {
-			if !whole || blk.fold.segment == 0 {
+			if !whole {
 				putBlock(*blk)
 			} else if c.Err == nil {
 				var parts []block
-				if parts, c.Err = blk.unfold(m.from.disk); errors.Is(c.Err, ErrLost) {
-					c.Err = nil
-				}
+				parts, c.Err = blk.parts(m.from.disk)
 				for _, part := range parts {
 					putBlock(part)
 				}

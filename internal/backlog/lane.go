@@ -88,6 +88,14 @@ const (
 	firstDynamic
 )
 
+// NumberedLane returns the name of a stream's lane, counting from 0.
+func NumberedLane(n int) LaneID {
+	if LaneID(n) < Dead {
+		return LaneID(n)
+	}
+	return LaneID(n) - Dead + firstDynamic
+}
+
 // A Lane is a first-in first-out list of entries, in memory or paged out.
 type Lane struct {
 	id      LaneID
@@ -113,6 +121,8 @@ func (b *Backlog) pack(l *Lane, e *Entry) {
 	var last *block
 	if n := len(l.blocks); n > 0 {
 		last = l.blocks[n-1]
+		// A salvage can leave a gap, which an index must see.
+		last.sealed = last.sealed || b.Indexed && e.Seq != last.lastSeq+1 && l.id != Dead
 	}
 	if last == nil || last.sealed || cap(last.data)-len(last.data) < need {
 		last = b.grow(l, last, need, large)
@@ -219,22 +229,27 @@ func (b *Backlog) Scan(l *Lane, visit func(*Entry) bool) error {
 	var e Entry
 	off := l.off
 	for _, stored := range l.blocks {
-		blk := *stored
-		if err := blk.fetch(b.disk); err != nil {
+		parts, err := stored.parts(b.disk)
+		if err != nil {
 			return err
 		}
-		for left := blk.left.Count; left > 0; {
-			if off = blk.entry(off, &e); off == 0 {
-				return codec.ErrMalformed
+		for _, blk := range parts {
+			if err := blk.fetch(b.disk); err != nil {
+				return err
 			}
-			if b.stale(&e) {
-				continue
+			for left := blk.left.Count; left > 0; {
+				if off = blk.entry(off, &e); off == 0 {
+					return blk.malformed()
+				}
+				if b.stale(&e) {
+					continue
+				}
+				if left--; !visit(&e) {
+					return nil
+				}
 			}
-			if left--; !visit(&e) {
-				return nil
-			}
+			off = 0
 		}
-		off = 0
 	}
 	return nil
 }

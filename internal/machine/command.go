@@ -80,6 +80,7 @@ type Spec struct {
 	Priority  int
 	Exclusive bool
 	Pull      bool // gets messages only by asking, and counts as no consumer
+	Reading
 }
 
 // Code encodes or decodes s.
@@ -89,6 +90,7 @@ func (s *Spec) Code(c *codec.Codec) {
 	}
 	c.Bool(&s.Exclusive)
 	c.Bool(&s.Pull)
+	s.Reading.Code(c)
 }
 
 // Code encodes or decodes t.

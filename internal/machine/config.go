@@ -32,6 +32,7 @@ type Config struct {
 	TTL, ExpireUnused   time.Duration
 	DedupWindow         time.Duration
 	DedupLimit          int
+	Partitions          int // of a stream; 0 for a queue
 	Overflow            Overflow
 	Requeue             Requeue
 	MaxPriority         uint8
@@ -52,6 +53,7 @@ func (g *Config) Code(c *codec.Codec) {
 	codec.Int(c, &g.ExpireUnused)
 	codec.Int(c, &g.DedupWindow)
 	codec.Int(c, &g.DedupLimit)
+	codec.Int(c, &g.Partitions)
 	codec.Int(c, &g.Overflow)
 	codec.Int(c, &g.Requeue)
 	codec.Int(c, &g.MaxPriority)

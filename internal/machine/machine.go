@@ -99,6 +99,11 @@ type Delivery struct {
 	Tag         uint64
 	Attempts    uint32 // failed before this one
 	Redelivered bool
+
+	// From a stream:
+	Private      bool // Data is the caller's to give away
+	Partition    uint16
+	Offset, Time int64
 }
 
 // A Limit bounds a read. One message may exceed Bytes.
@@ -120,6 +125,7 @@ type Stats struct {
 	Consumers                     int
 	Oldest                        int64 // arrival of the oldest ready message
 	Paused                        bool
+	Stream                        *StreamStats // nil for a queue
 	Totals
 }
 

@@ -183,7 +183,7 @@ func (d *loader) note(n backlog.Note) error {
 
 func (d *loader) Replay(record, ops []byte) error { return d.q.Backlog.Replay(record, ops, d.note) }
 
-func (d *loader) Configure(cfg machine.Config) { d.q.cfg = cfg }
+func (d *loader) Configure(cfg machine.Config) { d.q.Cfg = cfg }
 
 func (d *loader) Finish(crashed bool) error {
 	q := d.q

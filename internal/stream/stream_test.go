@@ -1,0 +1,321 @@
+package stream
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/internal/machine/machinetest"
+)
+
+const epoch = int64(1e18)
+
+type rig struct {
+	*machinetest.Host
+	t       testing.TB
+	now     int64
+	count   int
+	fetched map[uint64]uint64
+}
+
+func newRig(t testing.TB, change func(*machine.Config)) *rig {
+	cfg := plainConfig()
+	if change != nil {
+		change(&cfg)
+	}
+	return &rig{Host: host(t, cfg), t: t, now: epoch, fetched: map[uint64]uint64{}}
+}
+
+func (r *rig) do(c machine.Command) error {
+	c.Now = r.now
+	return r.Do(c).Err
+}
+
+// fill publishes message i at epoch+i, and pages now and then.
+func (r *rig) fill(n, size int) {
+	for range n {
+		r.now = epoch + int64(r.count)
+		r.Publish(r.now, numbered(r.count, "", size))
+		if r.count++; r.count%1000 == 0 {
+			r.Commit()
+			r.Cut(true)
+		}
+	}
+}
+
+func (r *rig) subscribe(id uint64, prefetch int, reading machine.Reading) error {
+	r.fetched[id] = 0
+	spec := &machine.Spec{Prefetch: machine.Limit{Count: prefetch}, Window: noLimit, Reading: reading}
+	if reading.Group != "" {
+		require.NoError(r.t, r.do(machine.Command{Kind: machine.DeclareGroup, Spec: spec}))
+	}
+	return r.do(machine.Command{Kind: machine.Subscribe, Consumer: id, Spec: spec})
+}
+
+func (r *rig) fetch(id uint64) ([]machine.Delivery, error) {
+	got, err := r.Fetch(nil, id, r.fetched[id], noLimit)
+	if errors.Is(err, machine.ErrRewind) {
+		require.NoError(r.t, r.do(machine.Command{Kind: machine.Rewind, Consumer: id, Tag: r.fetched[id]}))
+		return r.fetch(id)
+	}
+	if len(got) > 0 {
+		r.fetched[id] = got[len(got)-1].Tag
+	}
+	return got, err
+}
+
+func (r *rig) ack(id uint64, deliveries ...machine.Delivery) {
+	c := machine.Command{Kind: machine.Settle, Consumer: id, Tag: r.fetched[id]}
+	for _, d := range deliveries {
+		c.Settlements = append(c.Settlements, machine.Settlement{Tag: d.Tag})
+	}
+	require.NoError(r.t, r.do(c))
+}
+
+func (r *rig) drain(id uint64) (ids []int, _ error) {
+	for {
+		got, err := r.fetch(id)
+		if len(got) == 0 {
+			return ids, err
+		}
+		for _, d := range got {
+			ids = append(ids, numberOf(d.Data))
+		}
+		r.ack(id, got...)
+	}
+}
+
+func between(from, to int) (ids []int) {
+	for id := from; id < to; id++ {
+		ids = append(ids, id)
+	}
+	return ids
+}
+
+func at(anchor machine.Anchor, values ...int64) machine.Reading {
+	return machine.Reading{Start: machine.Position{Anchor: anchor, At: values}}
+}
+
+func TestPartitionOfAKeyNeverChanges(t *testing.T) {
+	assert.Equal(t, 0x44bc2cf5ad770999%1000, PartitionOf([]byte("abc"), 1000)) // XXH64's published value
+}
+
+func TestLongStreamIsFoundByItsIndex(t *testing.T) {
+	const n = 100_000
+	r := newRig(t, nil)
+	r.fill(n, 1000)
+	r.Checkpoint()
+	blocks := int64(r.Disk.Size() / (64 << 10))
+	assert.Less(t, r.Effects.Resident, blocks*40, "memory lists segments, not blocks")
+	r.Restart(true)
+	assert.Zero(t, r.Disk.Reads)
+
+	rng := rand.New(rand.NewPCG(1, 2))
+	for id := range uint64(200) {
+		want, before := rng.Int64N(n), r.Disk.Reads
+		require.NoError(t, r.subscribe(id, 1, []machine.Reading{at(machine.Offset, want), at(machine.Time, epoch+want)}[id%2]))
+		got, err := r.fetch(id)
+		require.NoError(t, err)
+		require.EqualValues(t, want, numberOf(got[0].Data))
+		require.LessOrEqual(t, r.Disk.Reads-before, 4)
+	}
+	r.Replace()
+	require.NoError(t, r.subscribe(1000, 256, at(machine.First)))
+	ids, err := r.drain(1000)
+	require.NoError(t, err)
+	assert.Equal(t, between(0, n), ids)
+}
+
+func TestRetentionPassesThroughFoldedSegments(t *testing.T) {
+	size := int64(len(numbered(0, "", 500).Data))
+	r := newRig(t, func(c *machine.Config) { c.MaxBytes, c.TTL = 10_000*size, time.Hour })
+	require.NoError(t, r.subscribe(1, 10, machine.Reading{Group: "slow"}))
+	for range 5 {
+		r.fill(9_700, 500)
+		r.Restart(true)
+	}
+	r.Checkpoint()
+	assert.Less(t, int64(r.Disk.Size()), 13_000*size)
+	require.NoError(t, r.subscribe(1, 100, at(machine.First)))
+	ids, err := r.drain(1)
+	require.NoError(t, err)
+	assert.Equal(t, between(r.count-10_000, r.count), ids)
+
+	assert.ErrorIs(t, r.subscribe(2, 1, at(machine.Offset, 5)), machine.ErrOvertaken)
+	require.NoError(t, r.subscribe(2, 10, machine.Reading{Group: "slow"}))
+	_, err = r.drain(2)
+	assert.ErrorContains(t, err, fmt.Sprintf("offsets 0 to %d of partition 0", r.count-10_001))
+
+	reads := r.Disk.Reads
+	r.now += int64(time.Hour) - 100
+	require.NoError(t, r.do(machine.Command{Kind: machine.Tick}))
+	assert.EqualValues(t, 100, r.Stats().Ready.Count)
+	assert.Less(t, r.Disk.Reads-reads, 6, "what expires is not read")
+
+	r.now += 100
+	require.NoError(t, r.do(machine.Command{Kind: machine.Tick}))
+	r.Restart(true)
+	assert.Zero(t, r.Effects.Resident)
+	assert.EqualValues(t, r.count, r.Stats().Stream.Partitions[0].Next, "offsets are not used again")
+}
+
+func TestReaderIsToldOfLostAndDamagedBlocks(t *testing.T) {
+	damaged := errors.New("damaged")
+	for _, failure := range []error{backlog.ErrLost, damaged} {
+		for failing := 1; failing < 30; failing++ {
+			r := newRig(t, nil)
+			r.fill(3000, 1000)
+			r.Checkpoint()
+			r.Restart(false)
+			var bad backlog.Location
+			r.Disk.Fail = func(at backlog.Location) error {
+				if r.Disk.Reads == failing || at == bad {
+					bad = at
+					return failure
+				}
+				return nil
+			}
+			require.NoError(t, r.subscribe(1, 10, at(machine.First)))
+			ids, err := r.drain(1)
+			assert.Equal(t, between(0, len(ids)), ids)
+			assert.NoError(t, r.Effects.Err, "other readers go on")
+			if errors.Is(failure, damaged) {
+				assert.ErrorIs(t, err, damaged)
+				continue
+			}
+			var from, to int64
+			_, scanErr := fmt.Sscanf(err.Error(), machine.ErrOvertaken.Error()+": offsets %d to %d", &from, &to)
+			require.NoError(t, scanErr)
+			require.NoError(t, r.subscribe(2, 10, at(machine.Offset, to+1)))
+			ids, err = r.drain(2)
+			assert.NoError(t, err)
+			assert.Equal(t, between(int(to+1), 3000), ids)
+		}
+	}
+}
+
+func TestMembersShareEquallyAndKeepWhatTheyCan(t *testing.T) {
+	const partitions = 300
+	r := newRig(t, func(c *machine.Config) { c.Partitions = partitions })
+	owners := map[uint16]uint64{}
+	for members := uint64(1); members <= 7; members++ {
+		require.NoError(t, r.subscribe(members, partitions, machine.Reading{Group: "g"}))
+		r.fill(partitions, 4)
+		for id := uint64(1); id <= members; id++ {
+			got, err := r.fetch(id)
+			require.NoError(t, err)
+			assert.InDelta(t, partitions/float64(members), len(got), 0.99)
+			for _, d := range got {
+				assert.True(t, id == members || owners[d.Partition] == id, "a partition moved between old members")
+				owners[d.Partition] = id
+			}
+			r.ack(id, got...)
+		}
+	}
+	assert.ErrorIs(t, r.do(machine.Command{Kind: machine.DeleteGroup, Spec: &machine.Spec{Reading: machine.Reading{Group: "g"}}}), machine.ErrInUse)
+	r.Restart(true)
+	require.NoError(t, r.do(machine.Command{Kind: machine.DeleteGroup, Spec: &machine.Spec{Reading: machine.Reading{Group: "g"}}}))
+	r.Restart(true)
+	assert.Empty(t, r.Stats().Stream.Groups)
+	assert.EqualValues(t, 7*partitions, r.Stats().Ready.Count)
+}
+
+func TestOnlyTheMessageThatCrashesReachesItsLimit(t *testing.T) {
+	const poison = 4
+	for _, limit := range []int64{1, 3} {
+		r := newRig(t, func(c *machine.Config) { c.MaxAttempts, c.Partitions = limit, 2 })
+		r.fill(10, 4)
+		var done []int
+		crashes := 0
+		for require.NoError(t, r.subscribe(1, 10, machine.Reading{Group: "g"})); len(done) < 9; {
+			got, _ := r.fetch(1)
+			require.NotEmpty(t, got)
+			if r.ack(1); slices.ContainsFunc(got, func(d machine.Delivery) bool { return numberOf(d.Data) == poison }) {
+				crashes++
+				require.Less(t, crashes, 10)
+				r.Restart(true)
+				require.NoError(t, r.subscribe(1, 10, machine.Reading{Group: "g"}))
+				continue
+			}
+			for _, d := range got {
+				done = append(done, numberOf(d.Data))
+			}
+			r.ack(1, got...)
+		}
+		assert.ElementsMatch(t, []int{0, 1, 2, 3, 5, 6, 7, 8, 9}, done)
+		require.Len(t, r.DeadLetters(), 1)
+		assert.Equal(t, poison, numberOf(r.DeadLetters()[0].Data))
+		assert.EqualValues(t, max(limit, 2), crashes)
+	}
+}
+
+func TestConsumerOfBatchesOutwaitsIsolation(t *testing.T) {
+	r := newRig(t, func(c *machine.Config) { c.MaxAttempts = 5 })
+	r.fill(5, 4)
+	require.NoError(t, r.subscribe(1, 10, machine.Reading{Group: "g"}))
+	_, _ = r.fetch(1)
+	r.ack(1)
+	r.Restart(true)
+	require.NoError(t, r.subscribe(1, 10, machine.Reading{Group: "g"}))
+	got, _ := r.fetch(1)
+	assert.Len(t, got, 1)
+	r.now = r.Effects.Wake
+	require.NoError(t, r.do(machine.Command{Kind: machine.Tick}))
+	got, _ = r.fetch(1)
+	assert.Len(t, got, 4)
+}
+
+func TestSpansAgainstBits(t *testing.T) {
+	rng := rand.New(rand.NewPCG(1, 2))
+	var set spans
+	var want uint64
+	for range 20_000 {
+		from := rng.Int64N(56)
+		r := span{from, from + rng.Int64N(8)}
+		if bits := uint64(1)<<r.to - 1<<r.from; rng.IntN(2) == 0 {
+			set.add(r)
+			want |= bits
+		} else {
+			set.remove(r)
+			want &^= bits
+		}
+		var got uint64
+		for i, r := range set {
+			got |= 1<<r.to - 1<<r.from
+			require.True(t, r.size() > 0 && (i == 0 || set[i-1].to < r.from))
+		}
+		require.Equal(t, want, got)
+	}
+}
+
+// FuzzLoad covers both decoders: of images, and of journal records.
+func FuzzLoad(f *testing.F) {
+	r := newRig(f, func(c *machine.Config) { c.Partitions, c.MaxBytes, c.MaxAttempts = 2, 40, 2 })
+	r.fill(10, 4)
+	require.NoError(f, r.subscribe(1, 4, machine.Reading{Group: "g"}))
+	require.NoError(f, r.subscribe(2, 2, at(machine.Last)))
+	require.NoError(f, r.do(machine.Command{Kind: machine.Settle, Consumer: 1, Tag: 4, Settlements: []machine.Settlement{
+		{Tag: 2}, {Tag: 3, Outcome: machine.Nack, Delay: 5}, {Tag: 4, Outcome: machine.Reject},
+	}}))
+	r.Fuzz(f, func(t *testing.T, h *machinetest.Host) {
+		r := &rig{Host: h, t: t, now: 2 * epoch, fetched: map[uint64]uint64{}}
+		_ = r.do(machine.Command{Kind: machine.Tick})
+		r.fill(2, 4)
+		for id := range uint64(3) {
+			_, _ = r.Fetch(nil, id, 0, machine.Limit{Count: 10, Bytes: 1000})
+			_ = r.do(machine.Command{Kind: machine.Interrupt, Consumer: id})
+		}
+		_ = r.subscribe(5, 10, at(machine.Time, epoch+7))
+		_, _ = r.Fetch(nil, 5, 0, noLimit)
+		_, _ = r.Peek(noLimit)
+		r.Stats()
+	})
+}
