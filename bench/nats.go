@@ -1,0 +1,181 @@
+package main
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/nats-io/nats-server/v2/server"
+	"github.com/nats-io/nats.go"
+	"github.com/nats-io/nats.go/jetstream"
+)
+
+// inFlight is how many publishes JetStream may leave unconfirmed.
+const inFlight = 1000
+
+// startNATS embeds a server and returns a maker of connections that use
+// no socket. If shared, it makes only one, which saves the server some hand-overs.
+func startNATS(t *trial, opts *server.Options, shared bool) func() *nats.Conn {
+	opts.DontListen, opts.NoLog, opts.NoSigs = true, true, true
+	opts.MaxPending, opts.MaxPayload = 1<<30, 16<<20 // a consumer that lags is not cut off
+	s := must(server.NewServer(opts))
+	s.Start()
+	t.cleanup(func() { s.Shutdown(); s.WaitForShutdown() })
+	if !s.ReadyForConnections(time.Minute) {
+		check(errors.New("the NATS server did not start"))
+	}
+	connect := func() *nats.Conn {
+		nc := must(nats.Connect("", nats.InProcessServer(s),
+			nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { t.fail(err) })))
+		t.cleanup(nc.Close)
+		return nc
+	}
+	if shared {
+		return sync.OnceValue(connect)
+	}
+	return connect
+}
+
+func numbered(prefix string, n int) []string {
+	names := make([]string, n)
+	for i := range names {
+		names[i] = prefix + strconv.Itoa(i)
+	}
+	return names
+}
+
+// coreNATS keeps and acknowledges nothing. It runs shapes with one queue.
+type coreNATS struct{ oneConn bool }
+
+func (c coreNATS) open(t *trial, _ shape, got []tally) func() producer {
+	connect := startNATS(t, &server.Options{}, c.oneConn)
+	nc := connect()
+	sub := must(nc.Subscribe("q", func(m *nats.Msg) { got[0].note(m.Data) }))
+	check(sub.SetPendingLimits(-1, -1))
+	check(nc.Flush())
+	return func() producer {
+		nc := connect()
+		return producer{
+			publish: func(_ int, bodies [][]byte) { check(nc.Publish("q", bodies[0])) },
+			flush:   func() { check(nc.Flush()) },
+		}
+	}
+}
+
+// natsEcho shares one connection between caller and responder.
+func natsEcho(t *trial) func([]byte) []byte {
+	nc := startNATS(t, &server.Options{}, true)()
+	must(nc.Subscribe("echo", func(m *nats.Msg) {
+		if err := m.Respond(m.Data); err != nil {
+			t.fail(err)
+		}
+	}))
+	check(nc.Flush())
+	return func(body []byte) []byte { return must(nc.Request("echo", body, time.Minute)).Data }
+}
+
+// jetStream is a way to set JetStream up.
+type jetStream struct {
+	syncAlways bool
+	oneConn    bool
+	oneStream  bool // the queues are filtered consumers of one stream, not a stream each
+}
+
+func (j jetStream) start(t *trial) func() jetstream.JetStream {
+	connect := startNATS(t, &server.Options{
+		JetStream: true, StoreDir: t.tempDir(), SyncAlways: j.syncAlways,
+		JetStreamMaxMemory: 8 << 30, JetStreamMaxStore: 64 << 30,
+	}, j.oneConn)
+	return func() jetstream.JetStream {
+		return must(jetstream.New(connect(), jetstream.WithPublishAsyncMaxPending(2*inFlight),
+			jetstream.WithPublishAsyncErrHandler(func(_ jetstream.JetStream, _ *nats.Msg, err error) { t.fail(err) })))
+	}
+}
+
+func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
+	connect := j.start(t)
+	js, subjects := connect(), numbered("q.", s.queues)
+	config := jetstream.StreamConfig{Storage: jetstream.MemoryStorage, Retention: jetstream.WorkQueuePolicy}
+	if s.durable {
+		config.Storage = jetstream.FileStorage
+	}
+	if s.fanout { // stores each message once
+		config.Retention = jetstream.InterestPolicy
+	}
+	var stream jetstream.Stream
+	for q, subject := range subjects {
+		consumer := jetstream.ConsumerConfig{Durable: fmt.Sprint("c", q), MaxAckPending: cmp.Or(s.prefetch, -1), AckWait: patience}
+		if j.oneStream {
+			subject, consumer.FilterSubject = "q.*", subject
+		}
+		if q == 0 || !j.oneStream && !s.fanout {
+			config.Name, config.Subjects = fmt.Sprint("s", q), []string{subject}
+			stream = must(js.CreateStream(t.ctx, config))
+		}
+		c := must(stream.CreateConsumer(t.ctx, consumer))
+		for range max(s.workers, 1) {
+			t.cleanup(must(c.Consume(func(m jetstream.Msg) {
+				if err := m.Ack(); err != nil {
+					t.fail(err)
+				}
+				got[q].note(m.Data())
+			}, jetstream.PullMaxMessages(max(10_000/s.queues/max(s.workers, 1), 500)))).Stop)
+		}
+	}
+	return func() producer {
+		js := connect()
+		if s.durable && s.batch == 0 {
+			return producer{publish: func(q int, bodies [][]byte) { must(js.Publish(t.ctx, subjects[q], bodies[0])) }}
+		}
+		return pipelined(t, js, subjects)
+	}
+}
+
+// pipelined publishes with up to inFlight messages unconfirmed.
+func pipelined(t *trial, js jetstream.JetStream, subjects []string) producer {
+	var window [inFlight]jetstream.PubAckFuture
+	next := 0
+	settle := func(f jetstream.PubAckFuture) {
+		if f == nil {
+			return
+		}
+		select {
+		case <-f.Ok():
+		case <-t.ctx.Done(): // the error handler has failed the trial
+			check(t.ctx.Err())
+		}
+	}
+	return producer{
+		publish: func(q int, bodies [][]byte) {
+			for _, body := range bodies {
+				settle(window[next])
+				// The client copies the body now, and reads it again only to retry.
+				window[next] = must(js.PublishAsync(subjects[q], body, jetstream.WithRetryAttempts(0)))
+				next = (next + 1) % inFlight
+			}
+		},
+		flush: func() {
+			for _, f := range window {
+				settle(f)
+			}
+		},
+	}
+}
+
+// peers returns JetStream on a shape in two set-ups, as neither always wins.
+func (j jetStream) peers(name string, s shape) []peer {
+	other := j
+	if s.queues > 1 && !s.fanout {
+		other.oneStream = true
+		return []peer{{name + ", a stream each", flow(j.open, s)}, {name + ", one stream", flow(other.open, s)}}
+	}
+	other.oneConn = true
+	return []peer{{name, flow(j.open, s)}, {name + ", one connection", flow(other.open, s)}}
+}
+
+func coreNATSPeers(s shape) []peer {
+	return []peer{{"core NATS", flow(coreNATS{}.open, s)}, {"core NATS, one connection", flow(coreNATS{oneConn: true}.open, s)}}
+}
