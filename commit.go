@@ -129,6 +129,9 @@ func (c *commit) unlock() (ticket storage.Ticket) {
 		}
 	}
 	for _, h := range c.hosts {
+		if h.stream != nil && len(c.items) > 0 {
+			h.stream.horizon.move(ticket, c.now)
+		}
 		if h.fx.Log = nil; h.release() {
 			c.follow = append(c.follow, h)
 		}

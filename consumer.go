@@ -311,8 +311,15 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 	}
 	c.head = 0
 	if c.buffer, err = h.fetch(c.buffer[:0], c.id, c.fetched, limit); len(c.buffer) == 0 {
+		if errors.Is(err, machine.ErrRewind) {
+			c.withdraw(machine.Rewind)
+			return c.fill(limit, ahead)
+		}
 		c.flush()
 		return false, err
+	}
+	if h.stream != nil {
+		h.stream.awaitSync(c.buffer)
 	}
 	if ahead && len(c.buffer) == c.stride {
 		c.stride = min(2*c.stride, maxStride)
@@ -361,6 +368,9 @@ func (c *Consumer) deliver(d *machine.Delivery, route route) *Delivery {
 // command returns the consumer's next command, which carries the pending settlements.
 // It is valid until the consumer is unlocked or another is made.
 func (c *Consumer) command(kind machine.Kind) *machine.Command {
+	if kind == machine.Settle && c.rewinds() {
+		kind, c.buffer, c.head = machine.Rewind, nil, 0
+	}
 	c.cmd = machine.Command{Kind: kind, Consumer: c.id, Tag: c.handed, Settlements: c.pending}
 	c.pending = c.pending[:0]
 	return &c.cmd

@@ -15,16 +15,20 @@ type Delivery struct {
 	Attempt int
 	// Deaths is the history of a dead letter, latest first.
 	Deaths []Death
+	// Partition and Offset are the message's place in a stream.
+	Partition int
+	Offset    int64
 	// Redelivered says that user code may have seen the message before.
 	Redelivered bool
 
 	settled  bool // guarded by the consumer's lock
 	tag      uint64
+	appended int64
 	host     *host
 	consumer *Consumer // nil for a peek
 }
 
-// Source returns the queue that delivered the message.
+// Source returns the queue or stream that delivered the message.
 func (d *Delivery) Source() Destination {
 	if d.host == nil {
 		return nil
@@ -52,6 +56,7 @@ func (n *names) of(data []byte) route {
 func newDelivery(h *host, from *machine.Delivery, r route) *Delivery {
 	d := new(Delivery)
 	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
+	d.Partition, d.Offset, d.appended = int(from.Partition), from.Offset, from.Time
 	d.Exchange, d.RoutingKey = r.exchange, r.key
 	var v envelope.View
 	v.Open(from.Data)

@@ -17,7 +17,8 @@ import (
 // someone to carry out its effects.
 type host struct {
 	node
-	queue         *Queue
+	queue         *Queue // one of these two is set
+	stream        *Stream
 	rules         atomic.Pointer[rules]
 	durable       bool // its outcomes are journalled
 	keepsAll      bool // it stores even transient messages

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 )
 
-// A Destination is somewhere that messages can go: an [*Exchange] or a [*Queue].
+// A Destination is somewhere that messages can go: an [*Exchange], a [*Queue] or a [*Stream].
 type Destination interface {
 	Name() string
 	Publish(ctx context.Context, m Message) error

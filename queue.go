@@ -11,6 +11,7 @@ import (
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/queue"
 	"github.com/warren/warren/internal/settings"
+	"github.com/warren/warren/internal/stream"
 )
 
 // A Queue keeps messages until consumers acknowledge them. Each message goes to one consumer.
@@ -111,15 +112,21 @@ func (q *Queue) set(s *step) {
 
 // newMachine returns an empty machine of the host's kind.
 func (h *host) newMachine(cfg machine.Config) machine.Machine {
+	if h.stream != nil {
+		return stream.New(cfg, &h.fx, h.vhost.broker.disk.blocks())
+	}
 	return queue.New(cfg, &h.fx, h.vhost.broker.disk.blocks())
 }
 
 // describe appends the steps that make the host.
 func (h *host) describe(steps []*step) []*step {
-	steps = append(steps, &step{
-		Op: opAddQueue, Vhost: h.vhost.name, Name: h.name, ID: h.id, Queue: h.queue.declared.Load(), Implicit: h.queue.implicit,
-	})
-	if h.reading {
+	add := &step{Op: opAddQueue, Vhost: h.vhost.name, Name: h.name, ID: h.id}
+	if h.stream != nil {
+		add.Stream = h.stream.declared.Load()
+	} else {
+		add.Queue, add.Implicit = h.queue.declared.Load(), h.queue.implicit
+	}
+	if steps = append(steps, add); h.reading {
 		steps = append(steps, &step{Op: opReading, ID: h.id})
 	}
 	return steps

@@ -168,9 +168,11 @@ func (c *QueueConfig) check() error {
 	)
 }
 
+const defaultMaxAttempts = 20
+
 func (c QueueConfig) withDefaults() *QueueConfig {
 	c.Transient = c.Transient || c.Temporary
-	c.MaxAttempts = cmp.Or(c.MaxAttempts, 20)
+	c.MaxAttempts = cmp.Or(c.MaxAttempts, defaultMaxAttempts)
 	c.Backoff, c.Deduplication = c.Backoff.withDefaults(), c.Deduplication.withDefaults()
 	return &c
 }

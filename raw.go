@@ -82,6 +82,8 @@ type RawDelivery struct {
 	Body        []byte
 	OrderingKey []byte
 	Attempt     int
+	Partition   int // in a stream
+	Offset      int64
 	Redelivered bool
 }
 
@@ -93,7 +95,7 @@ func (r *RawDelivery) fill(d *machine.Delivery) {
 	v.Open(d.Data)
 	*r = RawDelivery{
 		Tag: d.Tag, Exchange: v.Exchange, RoutingKey: v.RoutingKey, Properties: v.Properties, Body: v.Body,
-		Attempt: int(d.Attempts) + 1, Redelivered: d.Redelivered,
+		Attempt: int(d.Attempts) + 1, Redelivered: d.Redelivered, Partition: int(d.Partition), Offset: d.Offset,
 	}
 	if len(r.Properties) == 0 {
 		r.Properties = persistentOnly

@@ -99,7 +99,10 @@ func (c *commit) addRedriven(v *Vhost, data []byte) error {
 	}
 	last := &n.Deaths[0]
 	target := v.hostNamed(last.Queue)
-	if target == nil || target.queue == nil {
+	if target != nil && target.stream != nil {
+		return target.fault(invalid("every group would get the message again; Seek the one that failed"))
+	}
+	if target == nil {
 		return fault("queue", last.Queue, ErrNotFound)
 	}
 	if d.exchange, n.Attempts = last.Exchange, 0; len(last.RoutingKeys) > 0 {

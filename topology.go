@@ -48,6 +48,7 @@ type step struct {
 
 	Exchange *ExchangeConfig
 	Queue    *QueueConfig
+	Stream   *StreamConfig // in place of Queue
 	Binding  *Binding
 
 	Ensure            bool // change the queue if it exists
@@ -117,6 +118,9 @@ func (e *edit) decide(s *step) error {
 	case opAddExchange:
 		return e.declareExchange(v, s)
 	case opAddQueue:
+		if s.Stream != nil {
+			return e.declareStream(v, s)
+		}
 		return e.declareQueue(v, s)
 	}
 	if e.node = e.nodes[s.ID]; e.node == nil {
@@ -206,6 +210,8 @@ func (b *Broker) perform(s *step) error {
 		v.addExchange(s)
 	case s.Op == opAddQueue && v != nil && n == nil && s.Queue != nil && v.hosts[s.Name] == nil:
 		v.addQueue(s)
+	case s.Op == opAddQueue && v != nil && n == nil && s.Stream != nil && s.Stream.check() == nil && v.hosts[s.Name] == nil:
+		v.addStream(s)
 	case s.Op < opAddVhost || s.Op > opReading:
 		return codec.ErrMalformed
 	case n == nil:
@@ -213,6 +219,8 @@ func (b *Broker) perform(s *step) error {
 		b.drop(n)
 	case s.Op == opSetQueue && n.host != nil && n.host.queue != nil && s.Queue != nil:
 		n.host.queue.set(s)
+	case s.Op == opSetQueue && n.host != nil && n.host.stream != nil && s.Stream != nil:
+		n.host.stream.set(s)
 	case s.Op == opReading && n.host != nil:
 		n.host.reading = true
 	case n.exchange == nil || s.Binding == nil || b.nodes[s.To] == nil:

@@ -18,6 +18,7 @@ type cursor = backlog.Cursor
 type consumer struct {
 	id               uint64
 	prefetch, window int64
+	priority         int
 	group            *group
 	owned            []*progress // by partition
 	turn             int         // in owned
@@ -47,8 +48,12 @@ func (s *Stream) subscribe(id uint64, spec *machine.Spec) (err error) {
 		err = machine.ErrNoGroup
 	}
 	if err == nil {
-		c := &consumer{id: id, prefetch: int64(spec.Prefetch.Count), window: int64(min(spec.Window.Count, maxWindow)), group: g}
-		s.consumers[id], g.members = c, append(g.members, c)
+		c := &consumer{id: id, prefetch: int64(spec.Prefetch.Count), window: int64(min(spec.Window.Count, maxWindow)), priority: spec.Priority, group: g}
+		at := len(g.members)
+		for at > 0 && g.members[at-1].priority < c.priority {
+			at--
+		}
+		s.consumers[id], g.members = c, slices.Insert(g.members, at, c)
 		s.rebalance(g)
 	}
 	return err

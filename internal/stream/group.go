@@ -11,7 +11,7 @@ import (
 type group struct {
 	name    string
 	parts   []*progress
-	members []*consumer // not cancelled, in order of joining
+	members []*consumer // not cancelled, by priority and then in order of joining
 }
 
 func (s *Stream) newGroup(name string, partitions []int) *group {

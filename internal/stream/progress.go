@@ -93,7 +93,6 @@ func (p *progress) apply(f *fact) {
 		p.done.add(span{0, f.to})
 	case started:
 		p.out.add(f.span)
-		p.seen = max(p.seen, f.to)
 	case finished:
 		p.out.remove(f.span)
 		p.done.add(f.span)
@@ -104,7 +103,7 @@ func (p *progress) apply(f *fact) {
 		if p.attempts == nil {
 			p.attempts = map[int64]uint32{}
 		}
-		p.attempts[f.from] = f.attempts
+		p.attempts[f.from], p.seen = f.attempts, max(p.seen, f.from+1)
 	case delayed:
 		p.due = f.to
 	case seen:

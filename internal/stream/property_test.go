@@ -244,7 +244,7 @@ func (p *modelProgress) next(held map[int64]bool) int64 {
 func (s *sim) allPartitions() []int { return slices.Sorted(slices.Values(s.Perm(len(s.logs)))) }
 
 func (s *sim) join(name string, prefetch int) *member {
-	spec := machine.Spec{Prefetch: machine.Limit{Count: prefetch}, Window: noLimit, Reading: machine.Reading{Group: name}}
+	spec := machine.Spec{Prefetch: machine.Limit{Count: prefetch}, Window: noLimit, Priority: s.IntN(2), Reading: machine.Reading{Group: name}}
 	g := s.groups[name]
 	if g == nil {
 		g = &modelGroup{name, map[int]*modelProgress{}}

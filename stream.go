@@ -1,0 +1,258 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/internal/settings"
+	"github.com/warren/warren/internal/stream"
+)
+
+// A Stream is an append-only log. Reading removes nothing: each [Reader] and each [Group] gets
+// every message. Streams share their names with queues, and exchanges bind to them alike.
+//
+// A stream stores even Transient messages, and passes on a message's TTL and Priority without acting on them. It ignores Delay.
+type Stream struct {
+	host
+	declared atomic.Pointer[StreamConfig]
+	horizon  horizon
+}
+
+// StreamConfig is a stream's settings. The zero value is one durable partition that keeps everything.
+type StreamConfig struct {
+	// Partitions is how many ordered logs the stream consists of, from 1 to 1,024. A message goes
+	// to the one that its OrderingKey hashes to; those without a key take turns. It cannot change.
+	Partitions int
+	// MaxAge and MaxBytes remove the oldest messages, read or not. MaxBytes is for all
+	// partitions together, and counts keys and properties as well as bodies. Zero is no limit.
+	MaxAge   time.Duration
+	MaxBytes int64
+	// Transient keeps the stream and its groups from surviving a restart.
+	Transient bool
+
+	// MaxAttempts is how often a message may fail for one group or reader before that moves on and
+	// dead-letters a copy. By default it is retried for ever, or 20 times if DeadLetter is set.
+	MaxAttempts int
+	// Backoff is how long Work waits before it tries a message again. Its partition waits too.
+	Backoff Backoff
+	// DeadLetter takes what is rejected or out of attempts, and never what retention removes.
+	DeadLetter DeadLetter
+
+	Deduplication Deduplication
+	// Arguments are kept for front ends, and mean nothing to the broker.
+	Arguments map[string]any
+}
+
+func (c *StreamConfig) check() error {
+	if c.Partitions > stream.MaxPartitions {
+		return invalid("Partitions is %d, and the most is %d", c.Partitions, stream.MaxPartitions)
+	}
+	return cmp.Or(
+		notNegative("Partitions", c.Partitions), notNegative("MaxAge", c.MaxAge), notNegative("MaxBytes", c.MaxBytes),
+		notNegative("MaxAttempts", c.MaxAttempts), c.Backoff.check(), c.DeadLetter.check(), c.Deduplication.check(),
+	)
+}
+
+func (c StreamConfig) withDefaults() *StreamConfig {
+	if c.DeadLetter != (DeadLetter{}) {
+		c.MaxAttempts = cmp.Or(c.MaxAttempts, defaultMaxAttempts)
+	}
+	c.Partitions, c.MaxAttempts = max(c.Partitions, 1), cmp.Or(c.MaxAttempts, Unlimited)
+	c.Backoff, c.Deduplication = c.Backoff.withDefaults(), c.Deduplication.withDefaults()
+	return &c
+}
+
+// fixed keeps the settings that cannot change in place.
+func (c *StreamConfig) fixed() *StreamConfig {
+	return &StreamConfig{Partitions: c.Partitions, Transient: c.Transient}
+}
+
+// rules needs a config that has its defaults.
+func (c *StreamConfig) rules() *rules {
+	return &rules{backoff: c.Backoff, deadLetter: c.DeadLetter, machine: machine.Config{
+		Partitions: c.Partitions, TTL: limit(c.MaxAge), MaxBytes: limit(c.MaxBytes), MaxLength: machine.Never,
+		MaxAttempts: int64(limit(c.MaxAttempts)), Keep: c.DeadLetter.keeps(),
+		DedupWindow: c.Deduplication.Window, DedupLimit: c.Deduplication.MaxIDs,
+	}}
+}
+
+// DeclareStream returns the stream of that name, making it if there is none.
+// If it exists with other settings, the error is [ErrMismatch] and names the field.
+func (v *Vhost) DeclareStream(ctx context.Context, name string, cfg StreamConfig) (*Stream, error) {
+	return v.declareStream(ctx, &step{Op: opAddQueue, Name: name, Stream: &cfg})
+}
+
+// EnsureStream is DeclareStream, except that it changes an existing stream's settings in
+// place. New retention applies to the messages it has. Partitions and Transient cannot change.
+func (v *Vhost) EnsureStream(ctx context.Context, name string, cfg StreamConfig) (*Stream, error) {
+	return v.declareStream(ctx, &step{Op: opAddQueue, Name: name, Stream: &cfg, Ensure: true})
+}
+
+func (v *Vhost) declareStream(ctx context.Context, s *step) (*Stream, error) {
+	var err error
+	s.Stream.Arguments, err = copyTable("Arguments", s.Stream.Arguments)
+	if err = cmp.Or(checkName(s.Name), s.Stream.check(), err); err != nil {
+		return nil, fault("stream", s.Name, err)
+	}
+	out, err := v.change(ctx, s)
+	if err != nil {
+		return nil, err
+	}
+	return out.node.host.stream, nil
+}
+
+func (e *edit) declareStream(v *Vhost, s *step) (err error) {
+	switch h := v.hosts[s.Name]; {
+	case h == nil:
+		err = e.create(s, !s.Stream.Transient)
+	case h.stream == nil:
+		err = h.fault(fmt.Errorf("%w: it is not a stream", ErrMismatch))
+	default:
+		err = e.redeclareStream(h.stream, s)
+	}
+	if target := s.Stream.DeadLetter.Queue; err == nil && target != "" {
+		n := e.node
+		err = e.declareQueue(v, n.host.deadLetterQueue(target))
+		e.node = n
+	}
+	return err
+}
+
+func (e *edit) redeclareStream(old *Stream, s *step) error {
+	have, want := old.declared.Load().withDefaults(), s.Stream.withDefaults()
+	diff := settings.Diff(have, want)
+	if e.node = &old.node; diff == "" {
+		return nil
+	}
+	if s.Ensure {
+		diff = settings.Diff(have.fixed(), want.fixed())
+	}
+	if diff != "" {
+		return old.fault(fmt.Errorf("%w: %s", ErrMismatch, diff))
+	}
+	if err := e.writable(old.stored); err != nil {
+		return err
+	}
+	e.take(&step{Op: opSetQueue, ID: old.id, Stream: s.Stream}, old.stored)
+	e.changed = append(e.changed, &old.host)
+	return nil
+}
+
+func (v *Vhost) addStream(from *step) {
+	s := &Stream{}
+	s.stream, s.keepsAll = s, true
+	s.set(from)
+	s.init(v, from, "stream", s, !from.Stream.Transient)
+}
+
+func (s *Stream) set(from *step) {
+	s.declared.Store(from.Stream)
+	s.rules.Store(from.Stream.withDefaults().rules())
+}
+
+// Stream returns the stream of that name, or [ErrNotFound].
+func (v *Vhost) Stream(name string) (*Stream, error) {
+	if h := v.hostNamed(name); h != nil && h.stream != nil {
+		return h.stream, nil
+	}
+	return nil, fault("stream", name, ErrNotFound)
+}
+
+// Streams lists the streams by name.
+func (v *Vhost) Streams() []*Stream {
+	var all []*Stream
+	v.broker.mu.RLock()
+	for _, h := range v.hosts {
+		if h.stream != nil {
+			all = append(all, h.stream)
+		}
+	}
+	v.broker.mu.RUnlock()
+	return sortByName(all)
+}
+
+// Config returns the settings that the stream was declared with.
+func (s *Stream) Config() StreamConfig {
+	cfg := *s.declared.Load()
+	cfg.Arguments = cloneTable(cfg.Arguments)
+	return cfg
+}
+
+func (s *Stream) partitions() int { return s.rules.Load().machine.Partitions }
+
+// PartitionOf returns the partition of the messages with an ordering key: the key's XXH64,
+// modulo the number of partitions. No later version will change that.
+func (s *Stream) PartitionOf(orderingKey string) int {
+	return stream.PartitionOf([]byte(orderingKey), s.partitions())
+}
+
+// Delete removes the stream with its messages, groups and bindings, and returns how many
+// messages it had. Its consumers fail with [ErrNotFound].
+func (s *Stream) Delete(ctx context.Context, conditions ...Condition) (int, error) {
+	return s.delete(ctx, conditions)
+}
+
+// StreamStats are a stream's present counts, and its totals since the broker started.
+type StreamStats struct {
+	// Messages and Bytes are what the stream keeps, counted as for MaxBytes.
+	Messages, Bytes int64
+	OldestAge       time.Duration
+	Partitions      []PartitionStats
+	Groups          []GroupStats // by name
+	Consumers       int          // readers, and members of groups
+	Unacked         int          // with those, prefetched ones included
+	Stuck           int          // dead letters whose target is missing or full
+
+	Published, Delivered, Redelivered, Acked, Requeued int64
+	Refused, Duplicates                                int64
+	// Dropped counts what MaxAge removed as Expired, and what MaxBytes removed as Overflowed.
+	DeadLettered, Dropped DeathCounts
+}
+
+// PartitionStats say that a partition has the offsets from First up to, but not including, Next.
+type PartitionStats struct{ First, Next int64 }
+
+// Stats returns the present figures.
+func (s *Stream) Stats(ctx context.Context) (StreamStats, error) {
+	s.flushAcks()
+	m, err := s.stats(ctx)
+	if err != nil {
+		return StreamStats{}, err
+	}
+	stats := StreamStats{
+		Messages: m.Ready.Count, Bytes: m.Ready.Bytes, Consumers: m.Consumers, Unacked: int(m.Unacked.Count), Stuck: int(m.Dead.Count),
+		Published: m.Published, Delivered: m.Delivered, Redelivered: m.Redelivered, Acked: m.Acked, Requeued: m.Requeued,
+		Refused: m.Refused, Duplicates: m.Duplicates, DeadLettered: deathCounts(&m.DeadLettered), Dropped: deathCounts(&m.Dropped),
+	}
+	if m.Oldest != 0 {
+		stats.OldestAge = time.Duration(max(s.vhost.broker.clock.Now()-m.Oldest, 0))
+	}
+	for _, p := range m.Stream.Partitions {
+		stats.Partitions = append(stats.Partitions, PartitionStats(p))
+	}
+	for _, g := range m.Stream.Groups {
+		group := GroupStats{Name: g.Name, Members: g.Members}
+		for i, p := range g.Partitions {
+			group.Partitions, group.Lag = append(group.Partitions, Progress(p)), group.Lag+p.Lag
+			group.Overtaken = group.Overtaken || p.Offset < stats.Partitions[i].First
+		}
+		stats.Groups = append(stats.Groups, group)
+	}
+	return stats, nil
+}
+
+// explain gives the machine's errors their public identity.
+func (s *Stream) explain(err error, group string) error {
+	switch {
+	case errors.Is(err, machine.ErrNoGroup):
+		return s.fault(fmt.Errorf("group %q: %w", group, ErrNotFound))
+	case errors.Is(err, machine.ErrPosition):
+		return fmt.Errorf("%w (%w)", err, ErrInvalid)
+	}
+	return err
+}

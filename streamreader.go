@@ -1,0 +1,176 @@
+package warren
+
+import (
+	"context"
+	"errors"
+	"math"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/storage"
+)
+
+var (
+	// ErrOvertaken means that the next messages of a reader or group are gone, which retention
+	// or a salvage can do. It says which. A group goes on after [Group.SkipRemoved] or [Group.Seek].
+	ErrOvertaken = machine.ErrOvertaken
+	// ErrRevoked means that a delivery in a transaction is no longer its consumer's, since its group has been moved.
+	ErrRevoked = errors.New("delivery has been taken back")
+)
+
+// A Position is a place in each partition of a stream. The zero value is [AtFirst].
+type Position struct {
+	anchor     machine.Anchor
+	at         []int64
+	partitions []int
+}
+
+// AtFirst is the oldest message that the stream keeps.
+func AtFirst() Position { return Position{} }
+
+// AtLast is the newest message of each partition.
+func AtLast() Position { return Position{anchor: machine.Last} }
+
+// AtNext is the next message to arrive.
+func AtNext() Position { return Position{anchor: machine.Next} }
+
+// AtOffset takes one offset for each partition. Offsets count from 0. One that
+// retention has removed gives [ErrOvertaken], and one past the next gives [ErrInvalid].
+func AtOffset(offsets ...int64) Position {
+	return Position{anchor: machine.Offset, at: slices.Clone(offsets)}
+}
+
+// NearOffset is [AtOffset], except that an offset out of range stands for the first or the next message.
+func NearOffset(offsets ...int64) Position {
+	return Position{anchor: machine.NearOffset, at: slices.Clone(offsets)}
+}
+
+// AtTime is the first message that arrived at or after t, or else the next to arrive.
+func AtTime(t time.Time) Position {
+	// Sub saturates, where UnixNano would wrap round.
+	return Position{anchor: machine.Time, at: []int64{int64(t.Sub(time.Unix(0, 0)))}}
+}
+
+// In confines p to some partitions. Its offsets, if it has any, are for those, in the same order.
+func (p Position) In(partition int, others ...int) Position {
+	p.partitions = append([]int{partition}, others...)
+	return p
+}
+
+func (p Position) reading(group string) machine.Reading {
+	return machine.Reading{Group: group, Partitions: p.partitions, Start: machine.Position{Anchor: p.anchor, At: p.at}}
+}
+
+// A Reader reads a stream by itself, and stores nothing. Each call to Consume or Work starts afresh.
+type Reader struct {
+	stream *Stream
+	start  Position
+}
+
+// Reader returns a reader that begins at start.
+func (s *Stream) Reader(start Position) *Reader { return &Reader{s, start} }
+
+// Consume is [Group.Consume] for a reader. Unless it has AutoAck, acknowledging is what lets more come.
+func (r *Reader) Consume(ctx context.Context, cfg ConsumerConfig) (*Consumer, error) {
+	return r.stream.consume(ctx, cfg, r.start.reading(""))
+}
+
+// Work is [Group.Work] for a reader.
+func (r *Reader) Work(ctx context.Context, cfg WorkConfig, handler Handler) error {
+	whole := r.start.reading("")
+	partitions := whole.Partitions
+	if partitions == nil {
+		for i := range r.stream.partitions() {
+			partitions = append(partitions, i)
+		}
+	}
+	byOffset := whole.Start.Anchor == machine.Offset || whole.Start.Anchor == machine.NearOffset
+	shares := make([]machine.Reading, min(max(cfg.Concurrency, 1), len(partitions)))
+	if byOffset && len(whole.Start.At) != len(partitions) || len(slices.Compact(slices.Sorted(slices.Values(partitions)))) != len(partitions) {
+		return r.stream.workEach(ctx, cfg, handler, []machine.Reading{whole}) // which says what is wrong
+	}
+	for i, p := range partitions {
+		share := &shares[i%len(shares)]
+		if share.Partitions, share.Start.Anchor = append(share.Partitions, p), whole.Start.Anchor; byOffset {
+			share.Start.At = append(share.Start.At, whole.Start.At[i])
+		} else {
+			share.Start.At = whole.Start.At
+		}
+	}
+	return r.stream.workEach(ctx, cfg, handler, shares)
+}
+
+func (s *Stream) consume(ctx context.Context, cfg ConsumerConfig, what machine.Reading) (*Consumer, error) {
+	if cfg.Exclusive || cfg.OnDemand {
+		return nil, s.fault(invalid("a stream's consumer cannot be Exclusive or OnDemand"))
+	}
+	spec := cfg.spec()
+	spec.Reading = what
+	c, err := s.subscribe(ctx, cfg, spec)
+	return c, s.explain(err, what.Group)
+}
+
+// workEach runs one handler for each share, with a consumer of its own. The first to fail stops the rest.
+func (s *Stream) workEach(ctx context.Context, cfg WorkConfig, handler Handler, shares []machine.Reading) error {
+	if err := cfg.check(handler); err != nil {
+		return s.fault(err)
+	}
+	all, ctx := errgroup.WithContext(ctx)
+	for i, share := range shares {
+		one := cfg
+		// Falling priorities spread a few partitions over all callers, before any gets a second.
+		one.Concurrency, one.Priority = 1, max(cfg.Priority, math.MinInt+i)-i
+		all.Go(func() error {
+			return s.work(ctx, one, handler, func(ctx context.Context, cfg ConsumerConfig) (*Consumer, error) {
+				return s.consume(ctx, cfg, share)
+			})
+		})
+	}
+	return all.Wait()
+}
+
+// Appended returns when a stream received the message, which is what [AtTime] goes by. It is zero for a queue.
+func (d *Delivery) Appended() time.Time {
+	if d.appended == 0 {
+		return time.Time{}
+	}
+	return time.Unix(0, d.appended)
+}
+
+// rewinds reports whether the pending settlements put a stream's message back. Those
+// fetched behind it must then go back too, or they would overtake it.
+func (c *Consumer) rewinds() bool {
+	return c.host.stream != nil && slices.ContainsFunc(c.pending, func(s machine.Settlement) bool { return s.Outcome == machine.Nack })
+}
+
+// A horizon keeps a message from its readers until it is synced. Otherwise a crash
+// could give its offset to another, which whoever noted that offset would skip.
+type horizon struct {
+	// Of the last commit that appended; the host's lock guards them.
+	ticket storage.Ticket
+	at     int64
+
+	synced atomic.Int64 // messages that arrived before this time are on disk
+}
+
+func (z *horizon) move(ticket storage.Ticket, now int64) {
+	z.ticket, z.at = max(z.ticket, ticket), max(z.at, now)
+}
+
+func (s *Stream) awaitSync(fetched []machine.Delivery) {
+	synced := s.horizon.synced.Load()
+	if !s.durable || !slices.ContainsFunc(fetched, func(d machine.Delivery) bool { return d.Time >= synced }) {
+		return
+	}
+	s.mu.Lock()
+	ticket, at := s.horizon.ticket, s.horizon.at
+	s.mu.Unlock()
+	b := s.vhost.broker
+	// If the disk has failed, reading matters more; the checkpoint that repairs it has these messages.
+	_ = b.disk.sync(b.running, ticket)
+	s.horizon.synced.Store(at)
+}
