@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"runtime"
-	"strconv"
 
 	"github.com/warren/warren"
 )
@@ -30,7 +29,7 @@ func init() {
 			ours: roundTrip(echo, p), peers: []peer{{"core NATS", roundTrip(natsEcho, p)}},
 		})
 	}
-	for _, r := range routings {
+	for _, r := range []routing{{warren.Direct}, {warren.Topic}, {warren.Headers}} {
 		register("core",
 			row{
 				name: fmt.Sprint(r.kind, ": publish, 100,000 bindings"), unit: seconds, ratio: 1.0 / 3,
@@ -61,24 +60,8 @@ func echo(t *trial) func([]byte) []byte {
 	return func(body []byte) []byte { return must(q.Request(t.ctx, warren.Message{Body: body})).Body }
 }
 
-// A routing makes the i-th binding of an exchange, and a message that matches no other.
-type routing struct {
-	kind warren.ExchangeKind
-	pair func(i string) (warren.Binding, warren.Message)
-}
-
-var routings = []routing{
-	{warren.Direct, func(i string) (warren.Binding, warren.Message) {
-		return warren.Binding{Key: "order." + i}, warren.Message{RoutingKey: "order." + i}
-	}},
-	{warren.Topic, func(i string) (warren.Binding, warren.Message) {
-		return warren.Binding{Key: "order." + i + ".*.#"}, warren.Message{RoutingKey: "order." + i + ".eu.created"}
-	}},
-	{warren.Headers, func(i string) (warren.Binding, warren.Message) {
-		headers := map[string]any{"type": "order", "customer": i}
-		return warren.Binding{Headers: headers}, warren.Message{Headers: headers}
-	}},
-}
+// A routing measures an exchange of one kind.
+type routing struct{ kind warren.ExchangeKind }
 
 // bound returns an exchange with so many bindings to a queue that keeps one message,
 // and messages for up to a thousand of them.
@@ -89,7 +72,7 @@ func (r routing) bound(t *trial, bindings int) (*warren.Exchange, *warren.Queue,
 	var messages []warren.Message
 	bindings = t.scaled(bindings)
 	for i := range bindings {
-		b, m := r.pair(strconv.Itoa(i))
+		b, m := shape{kind: r.kind}.route(i)
 		if check(x.Bind(t.ctx, q, b)); i%max(bindings/1000, 1) == 0 {
 			messages = append(messages, m)
 		}
@@ -128,7 +111,7 @@ func (r routing) bind(bindings int) measure {
 		x, q, _ := r.bound(t, bindings)
 		fresh := make([]warren.Binding, 1000)
 		for i := range fresh {
-			fresh[i], _ = r.pair(fmt.Sprint("new", i))
+			fresh[i], _ = shape{kind: r.kind}.route(-1 - i)
 		}
 		return t.each(func(i int) {
 			check(x.Bind(t.ctx, q, fresh[i%len(fresh)]))

@@ -8,19 +8,6 @@ import (
 	"time"
 )
 
-// shape is a workload that both warren and its peers can run.
-type shape struct {
-	size      int  // of a body; under 8, messages are only counted
-	producers int  // goroutines; each goes round all the queues
-	queues    int  // each with its own consumer
-	fanout    bool // every queue gets every message
-	workers   int  // concurrent handlers of a queue; 0 consumes by hand
-	batch     int  // messages published at a time; 0 is one, and waits for it if durable
-	durable   bool
-	count     int // messages to publish, at scale 1; 0 publishes for the trial's length
-	prefetch  int // 0 is the system's best
-}
-
 // A system sets up a shape's queues with consumers that acknowledge each
 // message and note it in the tally of its queue. It returns a maker of producers.
 type system func(t *trial, s shape, got []tally) func() producer
@@ -28,7 +15,7 @@ type system func(t *trial, s shape, got []tally) func() producer
 type producer struct {
 	// publish may not keep the bodies.
 	publish func(queue int, bodies [][]byte)
-	// flush, if set, waits until all that was published is confirmed.
+	// flush, if set, waits until all that was published is confirmed, and lets a backlog go.
 	flush func()
 }
 
@@ -85,6 +72,7 @@ func flow(open system, s shape) measure {
 	return func(t *trial) float64 {
 		s := s
 		s.producers, s.queues = max(s.producers, 1), max(s.queues, 1)
+		s.consumers = t.scaled(s.consumers)
 		if s.queues > 1 && !s.fanout {
 			s.queues = t.scaled(s.queues)
 		}

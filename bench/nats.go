@@ -106,8 +106,11 @@ func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
 		config.Retention = jetstream.InterestPolicy
 	}
 	var stream jetstream.Stream
+	var listeners []func()
 	for q, subject := range subjects {
-		consumer := jetstream.ConsumerConfig{Durable: fmt.Sprint("c", q), MaxAckPending: cmp.Or(s.prefetch, -1), AckWait: patience}
+		consumer := jetstream.ConsumerConfig{
+			Durable: fmt.Sprint("c", q), MaxAckPending: cmp.Or(s.prefetch*s.consumers, -1), AckWait: patience, MaxWaiting: 512 + 2*s.consumers,
+		}
 		if j.oneStream {
 			subject, consumer.FilterSubject = "q.*", subject
 		}
@@ -116,26 +119,70 @@ func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
 			stream = must(js.CreateStream(t.ctx, config))
 		}
 		c := must(stream.CreateConsumer(t.ctx, consumer))
-		for range max(s.workers, 1) {
-			t.cleanup(must(c.Consume(func(m jetstream.Msg) {
-				if err := m.Ack(); err != nil {
-					t.fail(err)
-				}
-				got[q].note(m.Data())
-			}, jetstream.PullMaxMessages(max(10_000/s.queues/max(s.workers, 1), 500)))).Stop)
+		listeners = append(listeners, func() { listen(t, c, s, &got[q]) })
+	}
+	listenAll := func() {
+		for _, start := range listeners {
+			start()
 		}
+	}
+	if !s.backlog {
+		listenAll()
 	}
 	return func() producer {
 		js := connect()
-		if s.durable && s.batch == 0 {
+		if s.durable && s.batch == 0 && !s.pipelined {
 			return producer{publish: func(q int, bodies [][]byte) { must(js.Publish(t.ctx, subjects[q], bodies[0])) }}
 		}
-		return pipelined(t, js, subjects)
+		p := pipelined(t, js, subjects, s)
+		if confirm := p.flush; s.backlog {
+			p.flush = func() { confirm(); listenAll() }
+		}
+		return p
+	}
+}
+
+// listen takes the messages of c along the shape's path.
+func listen(t *trial, c jetstream.Consumer, s shape, got *tally) {
+	settle := func(m jetstream.Msg) error {
+		switch {
+		case s.path == requeued && must(m.Metadata()).NumDelivered <= requeues:
+			return m.Nak()
+		case s.path == retried && must(m.Metadata()).NumDelivered == 1:
+			return m.NakWithDelay(time.Millisecond)
+		}
+		defer got.note(m.Data())
+		return m.Ack()
+	}
+	if s.path == pulled {
+		t.background(func() {
+			for t.ctx.Err() == nil {
+				if m, ok := <-must(c.FetchNoWait(1)).Messages(); ok {
+					check(settle(m))
+				} else {
+					time.Sleep(pollEvery)
+				}
+			}
+		})
+		return
+	}
+	n := max(s.workers, 1) * s.consumers
+	for range n {
+		t.cleanup(must(c.Consume(func(m jetstream.Msg) {
+			t.guard(func() { check(settle(m)) })
+		}, jetstream.PullMaxMessages(max(10_000/s.queues/n, 500)))).Stop)
 	}
 }
 
 // pipelined publishes with up to inFlight messages unconfirmed.
-func pipelined(t *trial, js jetstream.JetStream, subjects []string) producer {
+func pipelined(t *trial, js jetstream.JetStream, subjects []string, s shape) producer {
+	var header nats.Header
+	for name, value := range s.newHeaders() {
+		if header == nil {
+			header = nats.Header{}
+		}
+		header.Set(name, fmt.Sprint(value))
+	}
 	var window [inFlight]jetstream.PubAckFuture
 	next := 0
 	settle := func(f jetstream.PubAckFuture) {
@@ -153,7 +200,7 @@ func pipelined(t *trial, js jetstream.JetStream, subjects []string) producer {
 			for _, body := range bodies {
 				settle(window[next])
 				// The client copies the body now, and reads it again only to retry.
-				window[next] = must(js.PublishAsync(subjects[q], body, jetstream.WithRetryAttempts(0)))
+				window[next] = must(js.PublishMsgAsync(&nats.Msg{Subject: subjects[q], Header: header, Data: body}, jetstream.WithRetryAttempts(0)))
 				next = (next + 1) % inFlight
 			}
 		},

@@ -226,7 +226,7 @@ func (h history) heap(t *trial) float64 {
 func (h history) inJetStream(t *trial) (s jetstream.Stream, sent *tally, took float64) {
 	js := jetStream{}.start(t)()
 	s = must(js.CreateStream(t.ctx, jetstream.StreamConfig{Name: "s", Subjects: []string{"s"}, Storage: jetstream.FileStorage}))
-	p := pipelined(t, js, []string{"s"})
+	p := pipelined(t, js, []string{"s"}, shape{})
 	took = t.timed(func() {
 		sent = h.write(t, func(bodies [][]byte) { p.publish(0, bodies) })
 		p.flush()

@@ -2,6 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
 
 	"github.com/warren/warren"
 )
@@ -27,39 +30,150 @@ type ours struct {
 	queue warren.QueueConfig
 }
 
-func (o ours) start(t *trial) *warren.Vhost {
+func (o ours) broker(t *trial) *warren.Broker {
 	if o.home == nil {
-		return inMemory(t).DefaultVhost()
+		return inMemory(t)
 	}
-	return o.home(t).DefaultVhost()
+	return o.home(t)
 }
 
-// open is a system. It publishes through a direct exchange, or for a fan-out a fanout one.
+func (o ours) start(t *trial) *warren.Vhost { return o.broker(t).DefaultVhost() }
+
+// open is a system.
 func (o ours) open(t *trial, s shape, got []tally) func() producer {
-	v, keys := o.start(t), numbered("q.", s.queues)
-	var cfg warren.ExchangeConfig
-	if s.fanout {
-		cfg.Kind = warren.Fanout
-	}
-	x := must(v.DeclareExchange(t.ctx, "x", cfg))
-	for i, key := range keys {
-		q := must(v.DeclareQueue(t.ctx, key, o.queue))
-		check(x.Bind(t.ctx, q, warren.Binding{Key: key}))
-		consume(t, q, s, &got[i])
+	b := o.broker(t)
+	v, messages := b.DefaultVhost(), make([]warren.Message, s.queues)
+	x := must(v.DeclareExchange(t.ctx, "x", warren.ExchangeConfig{Kind: s.exchangeKind()}))
+	var q *warren.Queue
+	for i, name := range numbered("q", s.queues) {
+		q = o.declare(t, v, name, s)
+		var binding warren.Binding
+		binding, messages[i] = s.route(i)
+		check(x.Bind(t.ctx, q, binding))
+		if s.backlog {
+			check(q.Pause(t.ctx))
+		}
+		follow(t, v, q, s, &got[i])
 	}
 	return func() producer {
-		if s.batch == 0 {
+		if s.batch > 0 {
+			batch := make([]warren.Message, s.batch)
 			return producer{publish: func(q int, bodies [][]byte) {
-				check(x.Publish(t.ctx, warren.Message{RoutingKey: keys[q], Body: bodies[0]}))
+				for i, body := range bodies {
+					batch[i].RoutingKey, batch[i].Body = messages[q].RoutingKey, body
+				}
+				check(x.PublishBatch(t.ctx, batch))
 			}}
 		}
-		batch := make([]warren.Message, s.batch)
-		return producer{publish: func(q int, bodies [][]byte) {
-			for i, body := range bodies {
-				batch[i].RoutingKey, batch[i].Body = keys[q], body
+		if !s.pipelined {
+			return producer{publish: func(q int, bodies [][]byte) {
+				check(x.Publish(t.ctx, warren.Message{RoutingKey: messages[q].RoutingKey, Body: bodies[0]}))
+			}}
+		}
+		p, sent := pipeline{t: t}, 0
+		return producer{
+			publish: func(q int, bodies [][]byte) {
+				m := messages[q]
+				if m.Body, m.Priority = bodies[0], s.priority(sent); s.path == delayed {
+					m.Delay = someWait()
+				}
+				p.publish(x, &m)
+				sent++
+			},
+			flush: func() {
+				if p.flush(); s.backlog {
+					release(t, b, q, s, sent)
+				}
+			},
+		}
+	}
+}
+
+// someWait outlasts any trial. The broker's clock is moved past it.
+func someWait() time.Duration { return time.Hour + rand.N(time.Hour) }
+
+// release lets a backlog go.
+func release(t *trial, b *warren.Broker, q *warren.Queue, s shape, sent int) {
+	if s.path != expired {
+		check(q.Resume(t.ctx))
+	}
+	if s.path == retried {
+		t.await(sent, func() int { return must(q.Stats(t.ctx)).Delayed })
+	}
+	if s.path == expired || s.path == delayed || s.path == retried {
+		b.Advance(2 * time.Hour)
+	}
+}
+
+func (o ours) declare(t *trial, v *warren.Vhost, name string, s shape) *warren.Queue {
+	cfg := o.queue
+	if s.priorities > 0 {
+		cfg.MaxPriority = uint8(s.priorities - 1)
+	}
+	if s.path.twoQueues() {
+		cfg.DeadLetter.Queue = must(v.DeclareQueue(t.ctx, name+".next", o.queue)).Name()
+	}
+	if s.path == expired {
+		cfg.TTL = time.Hour
+	}
+	return must(v.DeclareQueue(t.ctx, name, cfg))
+}
+
+// follow takes the messages of q along the shape's path.
+func follow(t *trial, v *warren.Vhost, q *warren.Queue, s shape, got *tally) {
+	var next *warren.Queue
+	if s.path.twoQueues() {
+		next = must(v.Queue(q.Name() + ".next"))
+		consume(t, next, shape{}, got)
+	}
+	for range s.consumers {
+		switch s.path {
+		case straight, delayed:
+			consume(t, q, s, got)
+		case pulled:
+			t.background(func() { pull(t, q, got) })
+		case expired:
+		default:
+			c := must(q.Consume(t.ctx, warren.ConsumerConfig{Prefetch: s.prefetch}))
+			for range max(s.workers, 1) {
+				t.background(func() {
+					for {
+						check(divert(t, v, must(c.Next(t.ctx)), s.path, next, got))
+					}
+				})
 			}
-			check(x.PublishBatch(t.ctx, batch))
-		}}
+		}
+	}
+}
+
+func divert(t *trial, v *warren.Vhost, d *warren.Delivery, p path, next *warren.Queue, got *tally) error {
+	switch {
+	case p == transacted:
+		tx := v.Begin()
+		check(tx.Publish(t.ctx, next, warren.Message{Body: d.Body}))
+		check(tx.Ack(d))
+		return tx.Commit(t.ctx)
+	case p == rejected:
+		return d.Reject(nil)
+	case p == requeued && d.Attempt <= requeues:
+		return d.Nack()
+	case p == retried && d.Attempt == 1:
+		return d.Retry(someWait(), nil)
+	}
+	defer got.note(d.Body)
+	return d.Ack()
+}
+
+func pull(t *trial, q *warren.Queue, got *tally) {
+	for {
+		d, err := q.Get(t.ctx)
+		if errors.Is(err, warren.ErrEmpty) {
+			time.Sleep(pollEvery)
+			continue
+		}
+		check(err)
+		check(d.Ack())
+		got.note(d.Body)
 	}
 }
 
@@ -78,7 +192,8 @@ func consume(t *trial, q *warren.Queue, s shape, got *tally) {
 	c := must(q.Consume(t.ctx, warren.ConsumerConfig{Prefetch: s.prefetch}))
 	t.background(func() {
 		for {
-			d := must(c.Next(t.ctx))
+			d, err := c.Next(t.ctx)
+			check(err)
 			check(d.Ack())
 			got.note(d.Body)
 		}
@@ -130,7 +245,8 @@ func drain(t *trial, q *warren.Queue, sent *tally) {
 	defer c.Close()
 	var got tally
 	for range sent.count() {
-		d := must(c.Next(t.ctx))
+		d, err := c.Next(t.ctx)
+		check(err)
 		check(d.Ack())
 		got.note(d.Body)
 	}
