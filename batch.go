@@ -123,7 +123,7 @@ func (b *Batch) report(confirm Confirm, count int, failed []Failure, done func(e
 	b.mu.Unlock()
 	confirm.notify(func(err error) {
 		if count > 0 {
-			err = batchError(failRest(failed, count, err))
+			err = batchError(confirm.failures(failed, count, err))
 		}
 		b.land(f, err)
 	})
@@ -143,15 +143,4 @@ func (b *Batch) land(f *flush, err error) {
 		b.mu.Lock()
 	}
 	b.reporting = false
-}
-
-func (c Confirm) settled() bool { return c.ticket == 0 }
-
-// notify calls done with what Wait would return.
-func (c Confirm) notify(done func(error)) {
-	if c.settled() {
-		done(nil)
-		return
-	}
-	c.disk.store.Notify(c.ticket, func(err error) { done(syncError(err)) })
 }

@@ -15,9 +15,10 @@ import (
 //
 // Locks are taken in this order: consumers, the topology, hosts. Several of a kind go by ID.
 type Broker struct {
-	cfg   Config
-	clock *clock.Clock
-	disk  *disk // nil in memory
+	cfg     Config
+	clock   *clock.Clock
+	disk    *disk    // nil in memory
+	cluster *Cluster // nil on a single node
 	topology
 	memory memory
 
@@ -41,7 +42,7 @@ func New(cfg Config) (*Broker, error) {
 		return nil, err
 	}
 	b.addDefaultVhost()
-	return b, nil
+	return b.join()
 }
 
 func newBroker(cfg Config) (*Broker, error) {
@@ -55,6 +56,9 @@ func newBroker(cfg Config) (*Broker, error) {
 	b.running, b.stop = context.WithCancel(context.Background())
 	b.draining, b.drain = context.WithCancel(b.running)
 	b.close = sync.OnceValue(b.closeOnce)
+	if cfg.Replicator != nil {
+		b.cluster = newCluster(b)
+	}
 	return b, nil
 }
 
@@ -94,15 +98,19 @@ func (b *Broker) closeOnce() error {
 	for _, h := range hosts {
 		h.shut()
 	}
+	var err error
+	if b.cluster != nil {
+		err = b.cluster.leave(hosts)
+	}
 	b.life.Lock()
 	b.stop()
 	b.life.Unlock()
 	b.clock.Stop()
 	b.tasks.Wait()
 	if b.disk != nil {
-		return b.disk.close()
+		err = errors.Join(err, b.disk.close())
 	}
-	return nil
+	return err
 }
 
 // spawn runs a task that Close waits for, unless it is too late.

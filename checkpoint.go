@@ -44,6 +44,13 @@ func (d *disk) grew(used int64) {
 	}
 }
 
+// keepPace holds back a caller who adds messages faster than checkpoints page them out.
+func (d *disk) keepPace() {
+	for d != nil && d.broker.memory.used.Load() >= d.memoryMark.Load()+checkpointGrowth && d.store.Err() == nil && d.broker.running.Err() == nil {
+		time.Sleep(time.Millisecond)
+	}
+}
+
 func (d *disk) checkpointDue() bool {
 	b := d.broker
 	return d.store.Err() != nil || d.store.JournalBytes() >= d.journalLimit.Load() || d.freed.Load() >= checkpointFreed ||
@@ -96,7 +103,10 @@ func (d *disk) cut() (cut storage.Cut, steps []*step, captures []capture) {
 	short := b.memory.used.Load() >= min(b.memory.limit/2, 2*checkpointGrowth)
 	b.mu.RLock()
 	defer b.mu.RUnlock()
-	steps, hosts := b.describe(false), b.hosts()
+	if b.cluster == nil {
+		steps = b.describe(false)
+	}
+	hosts := b.hosts()
 	for _, h := range hosts {
 		if h.durable {
 			h.mu.Lock()

@@ -159,16 +159,18 @@ func (it *item) stores(h *host) bool { return h.durable && (!it.Transient || h.k
 // run applies the commit, waiting for room where a queue asks for that. Each item is
 // left with its error. The result is what to wait for, or the failure of the whole.
 func (c *commit) run(ctx context.Context) (Confirm, error) {
+	if c.broker.cluster != nil {
+		return c.replicate(ctx)
+	}
 	var ticket storage.Ticket
 	for items := c.items; ; {
 		done, room, t, err := c.attempt(items)
 		ticket, items = max(ticket, t), items[done:]
 		if err == nil && room != nil {
 			c.followUp()
-			if err = c.broker.wait(ctx, room); err == nil {
+			if err = roomError(c.broker.wait(ctx, room)); err == nil {
 				continue
 			}
-			err = fmt.Errorf("warren: waiting for room: %w: %w", ErrQueueFull, err)
 		}
 		if err != nil && c.mode != everything {
 			for i := range items {
@@ -178,6 +180,13 @@ func (c *commit) run(ctx context.Context) (Confirm, error) {
 		}
 		return Confirm{disk: c.broker.disk, ticket: ticket}, err
 	}
+}
+
+func roomError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("warren: waiting for room: %w: %w", ErrQueueFull, err)
 }
 
 func (b *Broker) wait(ctx context.Context, event <-chan struct{}) error {

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/warren/warren/internal/field"
+	"github.com/warren/warren/quorum"
 	"github.com/warren/warren/storage"
 )
 
@@ -37,6 +38,10 @@ type Config struct {
 	MaxMessageSize int
 	// Storage adjusts how [Open] uses its folder.
 	Storage storage.Options
+	// Replicator makes the broker one node of a cluster; package quorum/raft has one. The broker
+	// starts and closes it. It stores the messages, and the folder given to [Open] only takes
+	// backlogs that are too long for memory, so the two need separate folders.
+	Replicator quorum.Replicator
 	// Logger is told what no caller could be: panics in handlers, stuck dead
 	// letters and failures of the disk. By default nothing is logged.
 	Logger *slog.Logger

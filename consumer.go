@@ -79,6 +79,7 @@ type Consumer struct {
 	host   *host
 	serial uint64 // orders locks
 	cfg    ConsumerConfig
+	feed   *feed         // set in a cluster
 	ready  chan struct{} // has a token when a waiter should look again; for OnDemand, while a pull runs
 	ended  atomic.Pointer[error]
 
@@ -116,7 +117,7 @@ func (h *host) subscribe(ctx context.Context, cfg ConsumerConfig, spec machine.S
 	if err := cfg.check(); err != nil {
 		return nil, h.fault(err)
 	}
-	if err := h.markReading(ctx); err != nil {
+	if err := cmp.Or(ctx.Err(), h.markReading(ctx)); err != nil {
 		return nil, err
 	}
 	c := &Consumer{host: h, serial: b.lastConsumer.Add(1), cfg: cfg, spec: spec, ready: make(chan struct{}, 1), stride: 1}
@@ -125,13 +126,22 @@ func (h *host) subscribe(ctx context.Context, cfg ConsumerConfig, spec machine.S
 	defer c.mu.Unlock()
 	err := h.attach(c)
 	if err == nil {
-		_, err = h.ask(ctx, &machine.Command{Kind: machine.Subscribe, Consumer: c.id, Spec: &c.spec})
+		_, err = c.ask(ctx, &machine.Command{Kind: machine.Subscribe, Consumer: c.id, Spec: &c.spec})
 	}
 	if err != nil {
-		h.detach(c)
+		c.leaveLocked(machine.Interrupt, err) // in a cluster, it may still be subscribed
 		return nil, err
 	}
 	return c, nil
+}
+
+// ask applies one of the consumer's commands. In a cluster it unlocks the consumer while it waits.
+func (c *Consumer) ask(ctx context.Context, cmd *machine.Command) (int, error) {
+	if c.feed != nil {
+		return c.feed.ask(ctx, cmd)
+	}
+	r, _ := c.host.run(cmd)
+	return r.Count, r.Err
 }
 
 func (h *host) attach(c *Consumer) error {
@@ -143,7 +153,9 @@ func (h *host) attach(c *Consumer) error {
 	if h.consumers == nil {
 		h.consumers = map[uint64]*Consumer{}
 	}
-	h.consumers[c.id] = c
+	if h.consumers[c.id] = c; h.replica != nil {
+		c.feed = h.replica.newFeed(c)
+	}
 	return nil
 }
 
@@ -152,6 +164,9 @@ func (h *host) detach(c *Consumer) {
 	defer h.mu.Unlock()
 	if delete(h.consumers, c.id); len(h.consumers) == 0 {
 		h.consumers = nil
+	}
+	if c.feed != nil {
+		delete(h.replica.feeds, c.feed.id)
 	}
 }
 
@@ -310,7 +325,7 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 		limit.Count = c.stride
 	}
 	c.head = 0
-	if c.buffer, err = h.fetch(c.buffer[:0], c.id, c.fetched, limit); len(c.buffer) == 0 {
+	if c.buffer, err = h.fetch(c.buffer[:0], c, limit); len(c.buffer) == 0 {
 		if errors.Is(err, machine.ErrRewind) {
 			c.withdraw(machine.Rewind)
 			return c.fill(limit, ahead)

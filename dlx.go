@@ -77,6 +77,9 @@ func deadName(source string) string {
 // deadLetterQueue returns the request that makes a queue for h's dead letters, unless there is one.
 func (h *host) deadLetterQueue(name string) *step {
 	cfg := &QueueConfig{Transient: !h.stored}
+	if h.stored && h.queue != nil && h.keepsAll {
+		cfg.Type = Quorum
+	}
 	return &step{Op: opAddQueue, Vhost: h.vhost.name, VhostID: h.vhost.id, Name: name, Queue: cfg, Implicit: true}
 }
 
@@ -93,7 +96,9 @@ type outbox struct {
 const retryDelay = time.Millisecond
 
 // retry has the host follow up soon. It may be called with any lock held.
-func (h *host) retry() {
+func (h *host) retry() { h.retryAfter(retryDelay) }
+
+func (h *host) retryAfter(delay time.Duration) {
 	t := &clock.Timer{Fire: func() {
 		h.outbox.timer.Store(nil)
 		c := newCommit(h.vhost.broker)
@@ -104,7 +109,7 @@ func (h *host) retry() {
 		c.free()
 	}}
 	if clk := h.vhost.broker.clock; h.outbox.timer.CompareAndSwap(nil, t) {
-		clk.Set(t, clk.Now()+int64(retryDelay))
+		clk.Set(t, clk.Now()+int64(delay))
 	}
 }
 
@@ -124,10 +129,8 @@ func (b *Broker) retryStalled() {
 	}
 }
 
-// claimDeadLetters returns the dead letters that the caller is now to forward, if any.
+// claimDeadLetters returns the dead letters that the caller is now to forward, if any. It needs the lock.
 func (h *host) claimDeadLetters() []backlog.Entry {
-	h.mu.Lock()
-	defer h.mu.Unlock()
 	o := &h.outbox
 	if h.ended != nil || o.busy || !h.fx.Dying && !o.due {
 		return nil
@@ -145,7 +148,9 @@ func (h *host) claimDeadLetters() []backlog.Entry {
 // forward moves the host's dead letters to their targets, in one commit with their
 // removal here. It appends the hosts that then have more to follow up.
 func (h *host) forward(next []*host) []*host {
+	h.mu.Lock()
 	letters := h.claimDeadLetters()
+	h.mu.Unlock()
 	if len(letters) == 0 {
 		return next
 	}
@@ -327,8 +332,14 @@ func (c *commit) routeDeadLetter(h *host, to *DeadLetter, d *draft) {
 func (c *commit) routeToQueue(source *host, name string) {
 	target := source.vhost.hostNamed(name)
 	if target == nil {
-		// The journal's order stores the queue before its messages, so there is no need to wait.
-		out, _, err := c.broker.changeNow(source.deadLetterQueue(name))
+		var out outcome
+		var err error
+		if b := c.broker; b.cluster != nil {
+			out, err = b.change(b.running, source.deadLetterQueue(name))
+		} else {
+			// The journal's order stores the queue before its messages, so there is no need to wait.
+			out, _, err = b.changeNow(source.deadLetterQueue(name))
+		}
 		if err != nil {
 			return
 		}

@@ -36,6 +36,8 @@ var (
 	ErrMemoryLimit = errors.New("memory limit reached")
 	// ErrStorage means that the broker cannot read or write its folder. It wraps the cause.
 	ErrStorage = errors.New("storage failed")
+	// ErrUnavailable means that the one node which has a queue is down, or that this node has dropped out of its cluster.
+	ErrUnavailable = errors.New("unavailable")
 	// ErrUncertain accompanies another error when the operation may have taken effect all the same.
 	ErrUncertain = errors.New("may have taken effect")
 

@@ -1,6 +1,7 @@
 package warren
 
 import (
+	"cmp"
 	"context"
 	"math"
 
@@ -11,12 +12,12 @@ import (
 // The message stays unacknowledged until it is settled or the broker closes.
 func (q *Queue) Get(ctx context.Context) (*Delivery, error) {
 	c := q.getter.Load()
-	if c == nil {
+	if c == nil || c.ended.Load() != nil {
 		fresh, err := q.Consume(ctx, ConsumerConfig{OnDemand: true})
 		if err != nil {
 			return nil, err
 		}
-		if !q.getter.CompareAndSwap(nil, fresh) {
+		if !q.getter.CompareAndSwap(c, fresh) {
 			_ = fresh.Close()
 		}
 		c = q.getter.Load()
@@ -43,16 +44,20 @@ func (c *Consumer) pull(ctx context.Context, count int) (found []machine.Deliver
 	h.flushAcks()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if err := c.err(); err != nil {
+	if err := cmp.Or(ctx.Err(), c.err()); err != nil {
 		return nil, 0, err
 	}
-	for ; count > 0 && remaining >= 0; count-- {
-		if remaining, err = h.ask(ctx, c.command(machine.Pull)); err != nil {
-			c.withdraw(machine.Suspend)
-			return nil, 0, err
-		}
+	for ; count > 1; count-- {
+		h.send(c.command(machine.Pull))
 	}
-	found, err = h.fetch(nil, c.id, c.fetched, machine.Limit{Count: math.MaxInt, Bytes: math.MaxInt})
+	if remaining, err = c.ask(ctx, c.command(machine.Pull)); err == nil && c.feed != nil {
+		err = c.feed.collect(ctx)
+	}
+	if err != nil {
+		c.withdraw(machine.Suspend)
+		return nil, 0, err
+	}
+	found, err = h.fetch(nil, c, machine.Limit{Count: math.MaxInt, Bytes: math.MaxInt})
 	switch {
 	case err != nil:
 		return nil, 0, err

@@ -19,6 +19,7 @@ type host struct {
 	node
 	queue         *Queue // one of these two is set
 	stream        *Stream
+	replica       *replica // set in a cluster, where commands go through it
 	rules         atomic.Pointer[rules]
 	durable       bool // its outcomes are journalled
 	keepsAll      bool // it stores even transient messages
@@ -49,9 +50,13 @@ type rules struct {
 
 func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored bool) {
 	h.node = node{vhost: v, name: s.Name, id: s.ID, kind: kind, handle: handle, stored: stored, host: h}
-	h.durable = stored && v.broker.disk != nil
+	h.durable = stored && v.broker.journalled()
 	h.fx.ID, h.timer.Fire = s.ID, h.tick
-	h.machine = h.newMachine(h.rules.Load().machine)
+	if v.broker.cluster == nil {
+		h.machine = h.newMachine(h.rules.Load().machine)
+	} else {
+		h.replica = newReplica(h, s)
+	}
 	v.hosts[h.name], v.broker.nodes[h.id] = h, &h.node
 }
 
@@ -68,6 +73,10 @@ func (h *host) run(cmd *machine.Command) (machine.Result, storage.Ticket) {
 
 // send applies a command whose answer nobody needs.
 func (h *host) send(cmd *machine.Command) storage.Ticket {
+	if h.replica != nil {
+		h.replica.send(cmd)
+		return 0
+	}
 	_, ticket := h.run(cmd)
 	return ticket
 }
@@ -76,6 +85,9 @@ func (h *host) send(cmd *machine.Command) storage.Ticket {
 func (h *host) ask(ctx context.Context, cmd *machine.Command) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
+	}
+	if h.replica != nil {
+		return h.replica.ask(ctx, cmd)
 	}
 	r, _ := h.run(cmd)
 	return r.Count, r.Err
@@ -96,11 +108,8 @@ func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
 	if h.ended != nil {
 		return machine.Result{Err: h.ended}
 	}
+	h.noteCommand(cmd.Kind)
 	switch cmd.Now = now; cmd.Kind {
-	case machine.Tick:
-		h.timerAt = 0
-	case machine.Pause, machine.Resume:
-		h.paused.Store(cmd.Kind == machine.Pause)
 	case machine.Configure:
 		// The latest, since two changes may race to get here.
 		cmd.Config = &h.rules.Load().machine
@@ -116,6 +125,16 @@ func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
 		h.offerRoom()
 	}
 	return r
+}
+
+// noteCommand keeps the host's own state in step with its machine's.
+func (h *host) noteCommand(kind machine.Kind) {
+	switch kind {
+	case machine.Tick:
+		h.timerAt = 0
+	case machine.Pause, machine.Resume:
+		h.paused.Store(kind == machine.Pause)
+	}
 }
 
 // offerRoom lets those who found the host full try again.
@@ -142,9 +161,13 @@ func (h *host) release() (more bool) {
 		}
 	}
 	fx.Woken = fx.Woken[:0]
-	if fx.Wake != h.timerAt {
-		h.timerAt = fx.Wake
-		b.clock.Set(&h.timer, fx.Wake)
+	wake := fx.Wake
+	if h.replica != nil && !h.replica.leading {
+		wake = 0
+	}
+	if wake != h.timerAt {
+		h.timerAt = wake
+		b.clock.Set(&h.timer, wake)
 	}
 	if fx.Resident != h.accounted {
 		b.account(h)
@@ -171,6 +194,11 @@ func (h *host) wakeAll() {
 // It returns the hosts that have effects of their own as a result.
 func (h *host) followUp(next []*host) []*host {
 	h.mu.Lock()
+	if h.replica != nil {
+		h.replica.follow()
+		h.mu.Unlock()
+		return next
+	}
 	unused := h.fx.Unused
 	h.fx.Unused = false
 	h.mu.Unlock()
@@ -185,7 +213,11 @@ func (h *host) followUp(next []*host) []*host {
 func (h *host) tick() { h.send(&machine.Command{Kind: machine.Tick}) }
 
 func (h *host) configure() {
-	h.send(&machine.Command{Kind: machine.Configure})
+	if h.replica != nil {
+		h.replica.configure()
+	} else {
+		h.send(&machine.Command{Kind: machine.Configure})
+	}
 	h.retry()
 }
 
@@ -193,7 +225,7 @@ func (h *host) configure() {
 func (h *host) read(f func(machine.Machine) error) error {
 	h.mu.Lock()
 	err := h.ended
-	if err == nil {
+	if err == nil && h.machine != nil {
 		err = h.readError(f(h.machine))
 	}
 	h.release()
@@ -207,7 +239,14 @@ func (h *host) readError(err error) error {
 	return h.fault(fmt.Errorf("%w: %w", ErrStorage, err))
 }
 
-func (h *host) stats(context.Context) (s machine.Stats, err error) {
+func (h *host) stats(ctx context.Context) (s machine.Stats, err error) {
+	if h.replica != nil {
+		a := h.replica.read(ctx, &query{kind: queryStats})
+		if a.stats != nil {
+			s = *a.stats
+		}
+		return s, a.err
+	}
 	err = h.read(func(m machine.Machine) error {
 		s = m.Stats()
 		return nil
@@ -215,7 +254,11 @@ func (h *host) stats(context.Context) (s machine.Stats, err error) {
 	return s, err
 }
 
-func (h *host) peek(_ context.Context, limit machine.Limit) (found []machine.Delivery, err error) {
+func (h *host) peek(ctx context.Context, limit machine.Limit) (found []machine.Delivery, err error) {
+	if h.replica != nil {
+		a := h.replica.read(ctx, &query{kind: queryPeek, limit: limit})
+		return a.deliveries, a.err
+	}
 	err = h.read(func(m machine.Machine) (err error) {
 		found, err = m.Peek(limit)
 		return err
@@ -223,14 +266,17 @@ func (h *host) peek(_ context.Context, limit machine.Limit) (found []machine.Del
 	return found, err
 }
 
-// fetch appends the deliveries assigned to a consumer after the given tag.
-func (h *host) fetch(dst []machine.Delivery, consumer, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
+// fetch appends the deliveries assigned to a consumer after those it has fetched.
+func (h *host) fetch(dst []machine.Delivery, c *Consumer, limit machine.Limit) ([]machine.Delivery, error) {
+	if c.feed != nil {
+		return c.feed.fetch(dst, c.fetched, limit)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if h.ended != nil {
 		return dst, h.ended
 	}
-	found, err := h.machine.Fetch(dst, consumer, after, limit)
+	found, err := h.machine.Fetch(dst, c.id, c.fetched, limit)
 	switch {
 	case err != nil:
 		return dst, h.fault(err)
@@ -253,15 +299,31 @@ func (h *host) retire(cmd *machine.Command) machine.Result {
 
 // discard ends the host and lets go of its messages.
 func (h *host) discard() {
-	b := h.vhost.broker
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.end(h.fault(ErrNotFound))
-	if s := h.machine.Stats(); b.disk != nil {
-		b.disk.free(s.Ready.Bytes + s.Delayed.Bytes + s.Dead.Bytes + 32*(s.Ready.Count+s.Delayed.Count+s.Dead.Count))
+	if h.forget(); h.replica != nil {
+		h.replica.local = nil
+		h.replica.wakeAll()
 	}
+}
+
+// forget lets go of the machine. It needs the lock.
+func (h *host) forget() {
+	b := h.vhost.broker
+	b.disk.free(h.size())
 	h.machine, h.fx = nil, machine.Effects{}
 	b.account(h)
+}
+
+// size estimates what the messages take when stored. It needs the lock.
+func (h *host) size() int64 {
+	if h.machine == nil {
+		return 0
+	}
+	const overhead = 48
+	s := h.machine.Stats()
+	return s.Ready.Bytes + s.Delayed.Bytes + s.Unacked.Bytes + s.Dead.Bytes + overhead*(s.Ready.Count+s.Delayed.Count+s.Unacked.Count+s.Dead.Count)
 }
 
 // end needs the lock.

@@ -79,9 +79,10 @@ func (n *node) delete(ctx context.Context, conditions []Condition) (int, error) 
 	if err := n.usable(); err != nil {
 		return 0, err
 	}
-	out, err := n.vhost.change(ctx, &step{
-		Op: opDrop, ID: n.id, Name: n.name,
-		IfUnused: slices.Contains(conditions, IfUnused), IfEmpty: slices.Contains(conditions, IfEmpty),
-	})
+	s := &step{Op: opDrop, ID: n.id, Name: n.name, IfUnused: slices.Contains(conditions, IfUnused), IfEmpty: slices.Contains(conditions, IfEmpty)}
+	if n.host != nil && n.host.replica != nil {
+		return n.host.replica.delete(ctx, s)
+	}
+	out, err := n.vhost.change(ctx, s)
 	return out.count, err
 }

@@ -51,7 +51,7 @@ func Open(ctx context.Context, dir string, cfg Config) (*Broker, error) {
 		h.tick()
 	}
 	b.spawn(d.maintain)
-	return b, nil
+	return b.join()
 }
 
 // A recovery feeds stored records to the topology and the machines.
@@ -70,6 +70,9 @@ func (d *disk) recover(ctx context.Context) error {
 	}
 	if err := d.store.Recover(replay, replay); err != nil {
 		return err
+	}
+	if r.cluster != nil && (len(r.nodes) > len(builtinExchanges) || len(r.describe(false)) > 1) {
+		return invalid("it holds the data of a broker that is not in a cluster")
 	}
 	for _, h := range r.hosts() {
 		loader := r.loader(h.id)
@@ -113,7 +116,7 @@ func (r *recovery) replay(record []byte) error {
 // loader returns nil if there is no such host, as after a salvage.
 func (r *recovery) loader(id uint64) machine.Loader {
 	n := r.nodes[id]
-	if n == nil || n.host == nil {
+	if n == nil || n.host == nil || n.host.machine == nil {
 		return nil
 	}
 	if r.loaders[id] == nil {

@@ -5,8 +5,6 @@ import (
 	"errors"
 	"maps"
 	"slices"
-
-	"github.com/warren/warren/storage"
 )
 
 // A batch holds its queues' locks for this much at a time, so that consumers get their turn.
@@ -27,6 +25,9 @@ func (n *node) Publish(ctx context.Context, m Message) error {
 	confirm, err := n.publish(ctx, &m)
 	if err != nil {
 		return err
+	}
+	if confirm.flight != nil {
+		confirm.flight.conclude(ctx)
 	}
 	return confirm.Wait(ctx)
 }
@@ -120,7 +121,7 @@ func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 	for ; next < len(messages); next++ {
 		failed = append(failed, Failure{next, stop})
 	}
-	return batchError(failRest(failed, len(messages), confirm.Wait(ctx)))
+	return batchError(confirm.conclude(ctx, failed, len(messages)))
 }
 
 func (c *commit) failAll(err error) {
@@ -129,48 +130,12 @@ func (c *commit) failAll(err error) {
 	}
 }
 
-// failRest gives err, unless it is nil, to each of count messages that has not failed already.
-func failRest(failed []Failure, count int, err error) []Failure {
-	if err == nil {
-		return failed
-	}
-	all := make([]Failure, count)
-	for i := range all {
-		all[i] = Failure{i, err}
-	}
-	for _, f := range failed {
-		all[f.Index] = f
-	}
-	return all
-}
-
 // single unwraps the error of a batch of one.
 func single(err error) error {
 	if batch, ok := err.(*BatchError); ok && len(batch.Failed) == 1 { //nolint:errorlint // one that middleware wrapped stays wrapped
 		return batch.Failed[0].Err
 	}
 	return err
-}
-
-// A Confirm is the outcome of PublishAsync. The zero value is a confirmed one.
-type Confirm struct {
-	disk   *disk
-	ticket storage.Ticket
-}
-
-// Wait returns what Publish would have.
-func (c Confirm) Wait(ctx context.Context) error {
-	if c.ticket == 0 {
-		return nil
-	}
-	return c.disk.sync(ctx, c.ticket)
-}
-
-// join makes c wait for a later confirm too.
-func (c *Confirm) join(later Confirm) {
-	if later.ticket != 0 {
-		*c = later
-	}
 }
 
 // A PublishFunc publishes one message or a batch. Middleware may change the

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"fmt"
 	"sync/atomic"
 	"time"
@@ -30,7 +31,7 @@ func (v *Vhost) DeclareQueue(ctx context.Context, name string, cfg QueueConfig) 
 
 // EnsureQueue is DeclareQueue, except that it changes an existing queue's settings
 // in place and keeps its messages. A new TTL or MaxPriority applies to messages that arrive
-// afterwards. Type, Transient, Temporary and SingleActiveConsumer cannot change.
+// afterwards. Type, Replicas, Transient, Temporary and SingleActiveConsumer cannot change.
 func (v *Vhost) EnsureQueue(ctx context.Context, name string, cfg QueueConfig) (*Queue, error) {
 	return v.declareQueue(ctx, &step{Op: opAddQueue, Name: name, Queue: &cfg, Ensure: true})
 }
@@ -45,12 +46,25 @@ func (v *Vhost) declareQueue(ctx context.Context, s *step) (*Queue, error) {
 	if err = cmp.Or(checkName(s.Name), cfg.check(), err); err != nil {
 		return nil, fault("queue", s.Name, err)
 	}
-	out, err := v.change(ctx, s)
-	if err != nil {
-		return nil, err
+	for {
+		out, err := v.change(ctx, s)
+		if err != nil {
+			return nil, err
+		}
+		q := out.node.host.queue
+		switch err := q.Touch(ctx); {
+		case err == nil:
+			return q, nil
+		case !errors.Is(err, ErrNotFound):
+			return nil, err
+		case q.replica != nil:
+			// It was on its way out, so declare it anew once it has gone.
+			if err := q.replica.drop(ctx); err != nil {
+				return nil, err
+			}
+		}
+		s = &step{Op: opAddQueue, Name: s.Name, Queue: new(*cfg), Ensure: s.Ensure}
 	}
-	q := out.node.host.queue
-	return q, q.Touch(ctx)
 }
 
 func (e *edit) declareQueue(v *Vhost, s *step) error {
@@ -58,8 +72,12 @@ func (e *edit) declareQueue(v *Vhost, s *step) error {
 	var err error
 	switch {
 	case h == nil:
+		stored := !s.Queue.Transient && !s.Queue.Temporary
+		if s.Queue.Type == 0 && stored && e.cluster != nil {
+			s.Queue.Type = Quorum
+		}
 		s.Queue.Type = cmp.Or(s.Queue.Type, Classic)
-		err = e.create(s, !s.Queue.Transient && !s.Queue.Temporary)
+		err = e.create(s, stored)
 	case s.Implicit:
 		e.node = &h.node
 	case h.queue == nil:
@@ -126,6 +144,9 @@ func (h *host) describe(steps []*step) []*step {
 	} else {
 		add.Queue, add.Implicit = h.queue.declared.Load(), h.queue.implicit
 	}
+	if h.replica != nil {
+		add.Node, add.Incarnation = h.replica.origin.Node, h.replica.origin.Incarnation
+	}
 	if steps = append(steps, add); h.reading {
 		steps = append(steps, &step{Op: opReading, ID: h.id})
 	}
@@ -167,8 +188,9 @@ func (q *Queue) Config() QueueConfig {
 }
 
 // Touch counts as a use of the queue, which puts off [QueueConfig.ExpireUnused].
+// In a cluster it also brings this node's view of the queue up to date.
 func (q *Queue) Touch(ctx context.Context) error {
-	if q.rules.Load().machine.ExpireUnused == 0 {
+	if q.rules.Load().machine.ExpireUnused == 0 && q.replica == nil {
 		return q.usable()
 	}
 	_, err := q.ask(ctx, &machine.Command{Kind: machine.Touch})

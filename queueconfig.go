@@ -12,6 +12,8 @@ import (
 type QueueConfig struct {
 	// Type is Classic by default; in a cluster it is Quorum, unless the queue is Transient or Temporary.
 	Type QueueType
+	// Replicas is how many nodes of a cluster have a Quorum queue. The default is 3.
+	Replicas int
 	// Transient keeps the queue and its messages from surviving a restart.
 	Transient bool
 	// Temporary is Transient for a queue that serves one process, such as a reply queue.
@@ -157,6 +159,7 @@ func (c *QueueConfig) check() error {
 	return cmp.Or(
 		checkEnum("Type", c.Type, Quorum),
 		checkEnum("Overflow", c.Overflow, RefuseAndDeadLetter),
+		notNegative("Replicas", c.Replicas),
 		notNegative("ExpireUnused", c.ExpireUnused),
 		noneOrMore("MaxLength", c.MaxLength),
 		noneOrMore("MaxBytes", c.MaxBytes),
@@ -171,7 +174,7 @@ func (c *QueueConfig) check() error {
 const defaultMaxAttempts = 20
 
 func (c QueueConfig) withDefaults() *QueueConfig {
-	c.Transient = c.Transient || c.Temporary
+	c.Transient, c.Replicas = c.Transient || c.Temporary, cmp.Or(c.Replicas, defaultReplicas)
 	c.MaxAttempts = cmp.Or(c.MaxAttempts, defaultMaxAttempts)
 	c.Backoff, c.Deduplication = c.Backoff.withDefaults(), c.Deduplication.withDefaults()
 	return &c
@@ -179,7 +182,7 @@ func (c QueueConfig) withDefaults() *QueueConfig {
 
 // fixed keeps the settings that cannot change in place.
 func (c *QueueConfig) fixed() *QueueConfig {
-	return &QueueConfig{Type: c.Type, Transient: c.Transient, Temporary: c.Temporary, SingleActiveConsumer: c.SingleActiveConsumer}
+	return &QueueConfig{Type: c.Type, Replicas: c.Replicas, Transient: c.Transient, Temporary: c.Temporary, SingleActiveConsumer: c.SingleActiveConsumer}
 }
 
 // limit turns a setting for which zero is no limit into the machine's form.

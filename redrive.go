@@ -70,6 +70,9 @@ func (r *redrive) close() {
 func (r *redrive) move(ctx context.Context, letters []machine.Delivery) error {
 	c := newCommit(r.consumer.host.vhost.broker)
 	defer c.free()
+	if c.broker.cluster != nil {
+		return r.moveAcrossGroups(ctx, c, letters)
+	}
 	for i := range letters {
 		c.reset()
 		c.mode = everything

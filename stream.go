@@ -32,6 +32,8 @@ type StreamConfig struct {
 	// partitions together, and counts keys and properties as well as bodies. Zero is no limit.
 	MaxAge   time.Duration
 	MaxBytes int64
+	// Replicas is how many nodes of a cluster have the stream, unless it is Transient. The default is 3.
+	Replicas int
 	// Transient keeps the stream and its groups from surviving a restart.
 	Transient bool
 
@@ -53,6 +55,7 @@ func (c *StreamConfig) check() error {
 		return invalid("Partitions is %d, and the most is %d", c.Partitions, stream.MaxPartitions)
 	}
 	return cmp.Or(
+		notNegative("Replicas", c.Replicas),
 		notNegative("Partitions", c.Partitions), notNegative("MaxAge", c.MaxAge), notNegative("MaxBytes", c.MaxBytes),
 		notNegative("MaxAttempts", c.MaxAttempts), c.Backoff.check(), c.DeadLetter.check(), c.Deduplication.check(),
 	)
@@ -62,6 +65,7 @@ func (c StreamConfig) withDefaults() *StreamConfig {
 	if c.DeadLetter != (DeadLetter{}) {
 		c.MaxAttempts = cmp.Or(c.MaxAttempts, defaultMaxAttempts)
 	}
+	c.Replicas = cmp.Or(c.Replicas, defaultReplicas)
 	c.Partitions, c.MaxAttempts = max(c.Partitions, 1), cmp.Or(c.MaxAttempts, Unlimited)
 	c.Backoff, c.Deduplication = c.Backoff.withDefaults(), c.Deduplication.withDefaults()
 	return &c
@@ -69,7 +73,7 @@ func (c StreamConfig) withDefaults() *StreamConfig {
 
 // fixed keeps the settings that cannot change in place.
 func (c *StreamConfig) fixed() *StreamConfig {
-	return &StreamConfig{Partitions: c.Partitions, Transient: c.Transient}
+	return &StreamConfig{Partitions: c.Partitions, Replicas: c.Replicas, Transient: c.Transient}
 }
 
 // rules needs a config that has its defaults.

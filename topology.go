@@ -33,6 +33,7 @@ const (
 	opBind
 	opUnbind
 	opReading // the queue may have deliveries that a crash would leave unrecorded
+	opSweep   // only as a request: delete the transient queues of the node Name
 )
 
 // A step is a change of topology: first as a request, and then as each of the
@@ -54,6 +55,13 @@ type step struct {
 	Ensure            bool // change the queue if it exists
 	Implicit          bool // the queue is made for dead letters, and its first declaration may differ
 	IfUnused, IfEmpty bool
+
+	// In a cluster:
+	Node        string // who asks, or who declared the queue
+	Incarnation uint64
+	Up, Down    []string // the nodes, as that one saw them
+	Before      uint64   // the first incarnation that a sweep spares
+	Temporary   bool     // a sweep spares all other queues
 }
 
 // An outcome is the answer to a request.
@@ -66,6 +74,7 @@ type outcome struct {
 type edit struct {
 	*Broker
 	outcome
+	request *step
 	stored  []*step // for the journal
 	changed []*host // to be given their settings afterwards
 }
@@ -75,6 +84,9 @@ func (b *Broker) change(ctx context.Context, s *step) (outcome, error) {
 	if err := ctx.Err(); err != nil {
 		return outcome{}, err
 	}
+	if b.cluster != nil {
+		return b.cluster.change(ctx, s)
+	}
 	out, ticket, err := b.changeNow(s)
 	if err == nil {
 		err = b.disk.sync(ctx, ticket)
@@ -83,7 +95,7 @@ func (b *Broker) change(ctx context.Context, s *step) (outcome, error) {
 }
 
 func (b *Broker) changeNow(s *step) (out outcome, ticket storage.Ticket, err error) {
-	e := edit{Broker: b}
+	e := edit{Broker: b, request: s}
 	b.mu.Lock()
 	if err = errBrokerClosed; !b.closed.Load() {
 		err = e.decide(s)
@@ -91,16 +103,30 @@ func (b *Broker) changeNow(s *step) (out outcome, ticket storage.Ticket, err err
 	if b.disk != nil && (e.node == nil || e.node.stored || len(e.stored) > 0) {
 		ticket = b.disk.journalSteps(e.stored)
 	}
-	b.mu.Unlock()
+	e.unlock()
+	return e.outcome, ticket, err
+}
+
+// unlock ends the edit, and tells the hosts that it affects.
+func (e *edit) unlock() {
+	for _, h := range e.changed {
+		if h.replica != nil {
+			h.replica.noteSettings()
+		}
+	}
+	e.mu.Unlock()
 	for _, h := range e.changed {
 		h.configure()
 	}
-	b.retryStalled()
-	return e.outcome, ticket, err
+	e.retryStalled()
 }
 
 // decide checks a request and performs the steps it takes.
 func (e *edit) decide(s *step) error {
+	if s.Op == opSweep {
+		e.sweep(s)
+		return nil
+	}
 	if s.Op == opAddVhost {
 		if e.vhosts[s.Name] != nil {
 			return nil
@@ -142,23 +168,31 @@ func (e *edit) take(s *step, stored bool) {
 	if err := e.perform(s); err != nil {
 		panic(fmt.Sprintf("warren: a checked change of topology failed: %v", err))
 	}
-	if stored && e.disk != nil {
+	if stored && e.journalled() {
 		e.stored = append(e.stored, s)
 	}
 }
 
 // writable refuses to add what could not be stored. Removals go on, since they may be what makes room.
 func (e *edit) writable(stored bool) error {
-	if !stored {
+	if !stored || !e.journalled() {
 		return nil
 	}
 	return e.disk.err()
 }
 
+// journalled reports whether the broker stores its state itself.
+func (b *Broker) journalled() bool { return b.disk != nil && b.cluster == nil }
+
 // create takes a step that makes something with a new ID.
 func (e *edit) create(s *step, stored bool) error {
 	if err := e.writable(stored); err != nil {
 		return err
+	}
+	if s.Op == opAddQueue && e.cluster != nil {
+		if err := e.place(s); err != nil {
+			return err
+		}
 	}
 	s.ID = e.lastID + 1
 	e.take(s, stored)
@@ -169,6 +203,7 @@ func (e *edit) create(s *step, stored bool) error {
 // delete removes n, and then the auto-delete exchanges that this leaves without bindings.
 func (e *edit) delete(n *node, s *step) error {
 	switch {
+	case n.host != nil && e.cluster != nil: // its group has checked the conditions
 	case n.host != nil:
 		r := n.host.retire(&machine.Command{Kind: machine.Delete, IfUnused: s.IfUnused, IfEmpty: s.IfEmpty})
 		if r.Err != nil {
@@ -240,7 +275,9 @@ func (b *Broker) drop(n *node) {
 	delete(b.nodes, n.id)
 	if n.host != nil {
 		delete(n.vhost.hosts, n.name)
-		n.host.discard()
+		if n.host.discard(); b.cluster != nil {
+			b.cluster.dropped = append(b.cluster.dropped, n.id)
+		}
 		return
 	}
 	for _, out := range n.exchange.bindings {
@@ -259,6 +296,12 @@ func (t *topology) hosts() []*host {
 	}
 	slices.SortFunc(all, compareHosts)
 	return all
+}
+
+func (t *topology) allHosts() []*host {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.hosts()
 }
 
 func compareHosts(a, b *host) int { return cmp.Compare(a.id, b.id) }

@@ -141,7 +141,7 @@ func (c *commit) checkSettles() error {
 		if s.delivery != nil && seen[s.delivery] {
 			return s.consumer.host.fault(ErrSettled)
 		}
-		if h := s.consumer.host; h.stream != nil && !h.machine.Holds(s.consumer.id, s.Tag) {
+		if h := s.consumer.host; h.stream != nil && h.replica == nil && !h.machine.Holds(s.consumer.id, s.Tag) {
 			return h.fault(ErrRevoked)
 		}
 		if seen[s.delivery] = true; s.consumer.host.durable {

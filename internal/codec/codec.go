@@ -5,6 +5,7 @@ package codec
 import (
 	"encoding/binary"
 	"errors"
+	"slices"
 )
 
 // ErrMalformed reports input that ends early or announces more than it holds.
@@ -107,4 +108,24 @@ func Resize[T any](c *Codec, v *[]T) int {
 		}
 	}
 	return n
+}
+
+// Reuse is Resize, but decodes into the slice's own memory, whose old items it leaves as they are.
+func Reuse[T any](c *Codec, v *[]T) int {
+	n := c.Len(len(*v))
+	if c.Reading {
+		*v = slices.Grow((*v)[:0], n)[:n]
+	}
+	return n
+}
+
+// Present codes whether a pointer is set, and returns that. The caller then codes what it points to.
+func Present[T any](c *Codec, v **T) bool {
+	present := *v != nil
+	if c.Bool(&present); c.Reading {
+		if *v = nil; present {
+			*v = new(T)
+		}
+	}
+	return present
 }

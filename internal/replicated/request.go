@@ -1,0 +1,137 @@
+// Package replicated is the deterministic part of a replicated queue or stream: the
+// requests in its group's log, and what each does to a state machine.
+package replicated
+
+import (
+	"errors"
+
+	"github.com/warren/warren/internal/codec"
+	"github.com/warren/warren/internal/machine"
+)
+
+// format starts every request and snapshot.
+const format = 1
+
+// ErrFormat means that a request or snapshot comes from a newer version.
+var ErrFormat = errors.New("it was written by a newer version")
+
+// CodeFormat codes the version of the format, and fails on any other.
+func CodeFormat(c *codec.Codec) {
+	version := format
+	if codec.Int(c, &version); version != format {
+		c.Fail(ErrFormat)
+	}
+}
+
+// A Request is one command of a group. Its parts take effect in the order of the fields.
+type Request struct {
+	// Config replaces the settings, unless those of a later Revision of the topology are in force.
+	Config   *machine.Config
+	Revision uint64
+
+	Messages []machine.Message
+	// Offer says that the messages are dead letters.
+	Offer    *Offer
+	Commands []machine.Command
+	// Atomic asks for all the messages and settlements, or none.
+	Atomic bool
+}
+
+// Code encodes or decodes r. Decoding reuses its slices.
+func (r *Request) Code(c *codec.Codec) {
+	CodeFormat(c)
+	if codec.Present(c, &r.Config) {
+		r.Config.Code(c)
+		codec.Int(c, &r.Revision)
+	}
+	for i := range codec.Reuse(c, &r.Messages) {
+		r.Messages[i].Code(c)
+	}
+	if codec.Present(c, &r.Offer) {
+		if r.Offer.code(c); len(r.Offer.Seqs) != len(r.Messages) {
+			c.Fail(codec.ErrMalformed)
+		}
+	}
+	for i := range codec.Reuse(c, &r.Commands) {
+		r.Commands[i].Code(c)
+	}
+	c.Bool(&r.Atomic)
+}
+
+// Encode returns r in a buffer of its own.
+func (r *Request) Encode() []byte {
+	size := 32
+	for i := range r.Messages {
+		size += len(r.Messages[i].Data) + len(r.Messages[i].DedupID) + 14
+	}
+	for i := range r.Commands {
+		size += 24 + 2*len(r.Commands[i].Settlements)
+	}
+	c := codec.Codec{Buf: make([]byte, 0, size)}
+	r.Code(&c)
+	return c.Buf
+}
+
+// A Response is the result of a Request.
+type Response struct {
+	// Index counts the group's requests. A replica that has reached it shows this one's effect.
+	Index uint64
+	// Result is that of the last command, or the failure of the whole request.
+	machine.Result
+	// Refused lists the messages that did not fit. If Blocked is set, the last of them is
+	// to be sent again when there may be room, with all after it.
+	Refused []int
+	Blocked bool
+}
+
+// Code encodes or decodes r.
+func (r *Response) Code(c *codec.Codec, known Errors) {
+	codec.Int(c, &r.Index)
+	codec.Int(c, &r.Count)
+	known.Code(c, &r.Err)
+	for i := range codec.Resize(c, &r.Refused) {
+		codec.Int(c, &r.Refused[i])
+	}
+	c.Bool(&r.Blocked)
+}
+
+// Errors lists, 63 at most, those whose identity survives the trip between nodes. Others keep only their text.
+type Errors []error
+
+// Code encodes or decodes an error, which may be nil.
+func (known Errors) Code(c *codec.Codec, err *error) {
+	var text string
+	var bits uint64
+	if !c.Reading && *err != nil {
+		text, bits = (*err).Error(), 1
+		for i, sentinel := range known {
+			if errors.Is(*err, sentinel) {
+				bits |= 2 << i
+			}
+		}
+	}
+	if codec.Int(c, &bits); bits != 0 {
+		c.String(&text)
+	}
+	if !c.Reading {
+		return
+	}
+	if *err = nil; bits == 0 {
+		return
+	}
+	remote := &remoteError{text: text}
+	for i, sentinel := range known {
+		if bits&(2<<i) != 0 {
+			remote.is = append(remote.is, sentinel)
+		}
+	}
+	*err = remote
+}
+
+type remoteError struct {
+	text string
+	is   []error
+}
+
+func (e *remoteError) Error() string   { return e.text }
+func (e *remoteError) Unwrap() []error { return e.is }

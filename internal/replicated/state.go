@@ -1,0 +1,190 @@
+package replicated
+
+import (
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/codec"
+	"github.com/warren/warren/internal/machine"
+)
+
+var (
+	// ErrSealed means that the group has agreed to be deleted, and takes no more requests.
+	ErrSealed = errors.New("it is being deleted")
+	// ErrNotHeld fails an atomic request with a settlement that comes too late.
+	ErrNotHeld = errors.New("a delivery has been settled or requeued already")
+)
+
+// An Owner is one run of one node.
+type Owner struct {
+	Node        string
+	Incarnation uint64
+}
+
+// State is one replica. Its machine is made by the first request, which always has a Config.
+type State struct {
+	New     func(machine.Config) machine.Machine
+	Effects *machine.Effects // the machine's
+	Machine machine.Machine
+
+	Index    uint64
+	Config   machine.Config
+	Sealed   bool
+	Owners   map[uint64]Owner // of the consumers
+	revision uint64
+	sources  map[uint64]*receipts
+	pruneAt  int
+}
+
+// Apply carries out a request.
+func (s *State) Apply(r *Request, now int64, from Owner) (out Response) {
+	s.Index++
+	out.Index = s.Index
+	if r.Config != nil && !s.Sealed {
+		s.configure(r, now)
+	}
+	if s.Sealed || s.Machine == nil {
+		out.Err = ErrSealed
+		return out
+	}
+	if r.Atomic && !s.admitAll(r, now, &out) {
+		return out
+	}
+	if r.Offer != nil {
+		s.takeDeadLetters(r, now, &out)
+	} else {
+		s.enqueue(r, now, &out)
+	}
+	for i := range r.Commands {
+		out.Result = s.command(&r.Commands[i], now, from)
+	}
+	s.Sealed = s.Sealed || s.Effects.Unused
+	return out
+}
+
+func (s *State) configure(r *Request, now int64) {
+	if s.Machine == nil {
+		s.Machine = s.New(*r.Config)
+	} else if r.Revision <= s.revision {
+		return
+	}
+	s.Config, s.revision = *r.Config, r.Revision
+	s.Machine.Apply(&machine.Command{Kind: machine.Configure, Now: now, Config: &s.Config})
+}
+
+func (s *State) admitAll(r *Request, now int64, out *Response) bool {
+	for i := range r.Commands {
+		for _, settlement := range r.Commands[i].Settlements {
+			if !s.Machine.Holds(r.Commands[i].Consumer, settlement.Tag) {
+				out.Err = ErrNotHeld
+				return false
+			}
+		}
+	}
+	var ahead backlog.Tally
+	for i := range r.Messages {
+		m := &r.Messages[i]
+		if verdict := s.Machine.Admit(now, m, ahead); verdict != machine.Accept {
+			out.Refused, out.Blocked = []int{i}, verdict == machine.Wait
+			return false
+		}
+		ahead.Count, ahead.Bytes = ahead.Count+1, ahead.Bytes+int64(m.Size)
+	}
+	return true
+}
+
+func (s *State) enqueue(r *Request, now int64, out *Response) {
+	for i := range r.Messages {
+		m, verdict := &r.Messages[i], machine.Accept
+		if !r.Atomic {
+			verdict = s.Machine.Admit(now, m, backlog.Tally{})
+		}
+		if verdict == machine.Accept {
+			s.Machine.Enqueue(now, m)
+			continue
+		}
+		if out.Refused, out.Blocked = append(out.Refused, i), verdict == machine.Wait; out.Blocked {
+			return
+		}
+		s.Machine.Refuse(now, m)
+	}
+}
+
+func (s *State) takeDeadLetters(r *Request, now int64, out *Response) {
+	receipts := s.receiptsFor(r.Offer, now)
+	for i := range r.Messages {
+		m, receipt := &r.Messages[i], receipts.fresh(r.Offer.Seqs[i])
+		switch {
+		case receipt == nil:
+		case (r.Offer.AtMostOnce || len(out.Refused) == 0) && s.Machine.Admit(now, m, backlog.Tally{}) == machine.Accept:
+			receipt.taken = true
+			s.Machine.Enqueue(now, m)
+		default:
+			if out.Refused = append(out.Refused, i); r.Offer.AtMostOnce {
+				receipt.taken = true
+				s.Machine.Refuse(now, m)
+			}
+		}
+	}
+}
+
+func (s *State) command(cmd *machine.Command, now int64, from Owner) machine.Result {
+	cmd.Now = now
+	r := s.Machine.Apply(cmd)
+	if r.Err != nil {
+		return r
+	}
+	switch cmd.Kind {
+	case machine.Subscribe:
+		if s.Owners == nil {
+			s.Owners = map[uint64]Owner{}
+		}
+		s.Owners[cmd.Consumer] = from
+	case machine.Close, machine.Interrupt, machine.Abandon:
+		delete(s.Owners, cmd.Consumer)
+		s.Effects.Woken = append(s.Effects.Woken, cmd.Consumer) // it may not know
+	case machine.Delete:
+		s.Sealed = true
+	}
+	return r
+}
+
+// Code encodes or decodes all but the machine's image. Decoding makes an empty machine, if there was one.
+func (s *State) Code(c *codec.Codec) {
+	CodeFormat(c)
+	codec.Int(c, &s.Index)
+	codec.Int(c, &s.revision)
+	codec.Int(c, &s.pruneAt)
+	s.Config.Code(c)
+	c.Bool(&s.Sealed)
+	codeMap(c, &s.Owners, func(o *Owner) {
+		c.String(&o.Node)
+		codec.Int(c, &o.Incarnation)
+	})
+	codeMap(c, &s.sources, func(r **receipts) {
+		if c.Reading {
+			*r = &receipts{}
+		}
+		(*r).code(c)
+	})
+	made := s.Machine != nil
+	if c.Bool(&made); c.Reading && made && c.Err == nil {
+		s.Machine = s.New(s.Config)
+	}
+}
+
+func codeMap[V any](c *codec.Codec, m *map[uint64]V, code func(*V)) {
+	keys := slices.Sorted(maps.Keys(*m))
+	if codec.Resize(c, &keys); c.Reading {
+		*m = make(map[uint64]V, len(keys))
+	}
+	for _, key := range keys {
+		v := (*m)[key]
+		codec.Int(c, &key)
+		if code(&v); c.Reading {
+			(*m)[key] = v
+		}
+	}
+}

@@ -1,0 +1,143 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"time"
+
+	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/internal/replicated"
+)
+
+// probeInterval is how often a leader tries a target that was full or down, which cannot tell it of a change.
+const probeInterval = 500 * time.Millisecond
+
+// follow starts to carry out a leader's effects, which wait for other groups. It needs the host's lock.
+func (r *replica) follow() {
+	if r.leading && !r.following {
+		r.following = true
+		r.cluster.broker.spawn(r.lead)
+	}
+}
+
+func (r *replica) lead() {
+	h, ctx := r.host, r.cluster.broker.running
+	for {
+		h.mu.Lock()
+		sealed, probe := r.local != nil && r.local.Sealed, h.outbox.stalled
+		var letters []backlog.Entry
+		if r.leading && !sealed && h.machine != nil && ctx.Err() == nil {
+			letters = h.claimDeadLetters()
+		}
+		r.following = len(letters) > 0
+		h.mu.Unlock()
+		if len(letters) == 0 {
+			if sealed {
+				_ = r.drop(ctx) // fails only if this node is closing, and then the next leader does it
+			}
+			return
+		}
+		r.forward(ctx, letters, probe)
+	}
+}
+
+// forward sends dead letters to their targets, and removes them here once those have them.
+// After a stall it sends each target just one, to see whether there is room.
+func (r *replica) forward(ctx context.Context, letters []backlog.Entry, probe bool) {
+	h, b, rules := r.host, r.cluster.broker, r.host.rules.Load()
+	c := newCommit(b)
+	defer c.free()
+	b.stalled.Store(h, nil)
+	fates := c.addDeadLetters(h, rules, letters)
+	c.mode = eachQueue
+	f := c.offer(ctx, h, fates, rules.deadLetter.AtMostOnce, probe)
+	<-f.done
+
+	var done []machine.Settlement
+	stalled, refused := false, false
+	for _, fate := range fates {
+		var it flightItem
+		if fate.item >= 0 {
+			it = f.items[fate.item]
+		}
+		switch {
+		case b.closed.Load():
+		case it.accepted && (it.err == nil || fate.drop):
+			done = append(done, machine.Settlement{Tag: fate.seq, Outcome: machine.Ack})
+		case fate.drop:
+			done = append(done, machine.Settlement{Tag: fate.seq, Outcome: machine.Reject})
+		default:
+			stalled, refused = true, refused || it.err != nil
+		}
+	}
+	// A probe that got through says nothing of those it held back.
+	resume := probe && refused && len(done) > 0
+	var request replicated.Request
+	if len(done) > 0 {
+		request.Commands = append(request.Commands, machine.Command{Kind: machine.DeadDone, Settlements: done})
+	}
+	if stalled && !probe {
+		request.Commands = append(request.Commands, machine.Command{Kind: machine.DeadStalled})
+	}
+	if len(request.Commands) > 0 {
+		r.call(&request).wait(ctx) // if it fails, the letters are offered again
+	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.setStalled(stalled && !resume)
+	if h.outbox.busy, h.outbox.due = false, h.outbox.due || resume; refused && !resume {
+		h.retryAfter(probeInterval)
+	}
+}
+
+func (c *commit) offer(ctx context.Context, source *host, fates []fate, atMostOnce, probe bool) *flight {
+	pending, seqs := make([]uint64, len(fates)), make([]uint64, len(c.items))
+	for i, fate := range fates {
+		if pending[i] = fate.seq; fate.item >= 0 {
+			seqs[fate.item] = fate.seq
+		}
+	}
+	f := newFlight(c)
+	for _, p := range c.parts() {
+		if probe && !atMostOnce {
+			f.fail(p.items[1:], fullError{p.host})
+			p.items = p.items[:1]
+		}
+		c.sendPart(ctx, f, p, func(items []int) *replicated.Offer {
+			o := &replicated.Offer{Source: source.id, Pending: pending, AtMostOnce: atMostOnce}
+			for _, i := range items {
+				o.Seqs = append(o.Seqs, seqs[i])
+			}
+			return o
+		})
+	}
+	f.land()
+	return f
+}
+
+// moveAcrossGroups redrives letters by publishing them, and removing those that arrived.
+// A crash in between leaves a copy behind.
+func (r *redrive) moveAcrossGroups(ctx context.Context, c *commit, letters []machine.Delivery) error {
+	skip := make(map[int]error)
+	for i := range letters {
+		if err := c.addRedriven(r.consumer.host.vhost, letters[i].Data); err != nil {
+			skip[i] = err
+		} else {
+			c.items[len(c.items)-1].index = i
+		}
+	}
+	confirm, _ := c.run(ctx)
+	for _, f := range confirm.conclude(ctx, nil, len(letters)) {
+		skip[f.Index] = f.Err
+	}
+	var tags []uint64
+	for i := range letters {
+		if err := skip[i]; err != nil {
+			r.skipped, r.cause = r.skipped+1, cmp.Or(r.cause, err)
+		} else {
+			r.moved, tags = r.moved+1, append(tags, letters[i].Tag)
+		}
+	}
+	return cmp.Or(r.consumer.Settle(Ack, tags...), ctx.Err())
+}

@@ -1,0 +1,220 @@
+package warren
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	"github.com/warren/warren/internal/codec"
+	"github.com/warren/warren/internal/machine"
+	"github.com/warren/warren/internal/replicated"
+	"github.com/warren/warren/quorum"
+)
+
+// A query reads a group's machine on any member that has reached an index. It changes nothing, so it is not logged.
+type query struct {
+	kind            queryKind
+	group, index    uint64
+	consumer, after uint64
+	limit           machine.Limit
+}
+
+type queryKind uint8
+
+const (
+	queryStats queryKind = 1 + iota
+	queryPeek
+	queryFetch
+	queryPoll // a fetch that waits for a delivery
+)
+
+const (
+	// queryTime bounds how long a member holds a query, since it may have been cut off from its group.
+	queryTime  = 3 * time.Second
+	queryPause = 10 * time.Millisecond
+)
+
+func (q *query) code(c *codec.Codec) {
+	replicated.CodeFormat(c)
+	codec.Int(c, &q.kind)
+	for _, n := range [...]*uint64{&q.group, &q.index, &q.consumer, &q.after} {
+		codec.Int(c, n)
+	}
+	codec.Int(c, &q.limit.Count)
+	codec.Int(c, &q.limit.Bytes)
+}
+
+type answer struct {
+	given      bool // the member has a machine that is far enough on
+	err        error
+	deliveries []machine.Delivery
+	stats      *machine.Stats
+}
+
+func (a *answer) code(c *codec.Codec) {
+	c.Bool(&a.given)
+	knownErrors.Code(c, &a.err)
+	for i := range codec.Resize(c, &a.deliveries) {
+		a.deliveries[i].Code(c)
+	}
+	if codec.Present(c, &a.stats) {
+		a.stats.Code(c)
+	}
+}
+
+// answer needs the host's lock. Deliveries are appended to dst.
+func (r *replica) answer(q *query, dst []machine.Delivery) answer {
+	l := r.local
+	if l == nil || l.loading || l.Index < q.index || l.Machine == nil && !l.Sealed {
+		return answer{deliveries: dst}
+	}
+	a := answer{given: true, deliveries: dst}
+	switch {
+	case l.Sealed:
+		a.err = replicated.ErrSealed
+	case q.kind == queryStats:
+		a.stats = new(l.Machine.Stats())
+	case q.kind == queryPeek:
+		a.deliveries, a.err = l.Machine.Peek(q.limit)
+	default:
+		a.deliveries, a.err = l.Machine.Fetch(dst, q.consumer, q.after, q.limit)
+	}
+	return a
+}
+
+func (r *replica) answerHere(q *query, dst []machine.Delivery) answer {
+	r.host.mu.Lock()
+	defer r.host.release()
+	return r.answer(q, dst)
+}
+
+// Handle answers another node's query.
+func (k clusterHost) Handle(ctx context.Context, _ quorum.Node, request []byte) ([]byte, error) {
+	var q query
+	c := codec.Reader(request)
+	if q.code(c); c.Err != nil {
+		return nil, c.Err
+	}
+	var a answer
+	if r := k.replicaOf(q.group); r != nil {
+		a = r.serve(ctx, &q)
+	}
+	size := 256
+	for i := range a.deliveries {
+		size += len(a.deliveries[i].Data) + 16
+	}
+	c = &codec.Codec{Buf: make([]byte, 0, size)}
+	a.code(c)
+	return c.Buf, nil
+}
+
+func (r *replica) serve(ctx context.Context, q *query) answer {
+	var timeout <-chan time.Time
+	for {
+		r.host.mu.Lock()
+		a := r.answer(q, nil)
+		var change chan struct{}
+		if r.local != nil && (!a.given || q.kind == queryPoll && a.err == nil && len(a.deliveries) == 0) {
+			change = r.watch(a.given, q.consumer)
+		}
+		if r.host.release(); change == nil {
+			return a
+		}
+		if timeout == nil {
+			timeout = time.After(queryTime)
+		}
+		select {
+		case <-change:
+		case <-timeout:
+			return a
+		case <-ctx.Done():
+			return a
+		}
+	}
+}
+
+// watch returns a channel that is closed when the consumer has deliveries, or else when the machine moves on.
+func (r *replica) watch(deliveries bool, consumer uint64) chan struct{} {
+	if !deliveries || r.feeds[consumer] != nil {
+		if r.progress == nil {
+			r.progress = make(chan struct{})
+		}
+		return r.progress
+	}
+	if r.watchers == nil {
+		r.watchers = map[uint64]chan struct{}{}
+	}
+	if r.watchers[consumer] == nil {
+		r.watchers[consumer] = make(chan struct{})
+	}
+	return r.watchers[consumer]
+}
+
+// read answers a query with all that this node has sent to the group so far.
+func (r *replica) read(ctx context.Context, q *query) answer {
+	if err := r.usable(); err != nil {
+		return answer{err: err}
+	}
+	if err := r.settle(ctx); err != nil {
+		return answer{err: err}
+	}
+	q.index = r.index()
+	return r.query(ctx, q)
+}
+
+// query asks this node's machine if it can, and otherwise members until one answers.
+func (r *replica) query(ctx context.Context, q *query) answer {
+	q.group = r.host.id
+	for try := 0; ; try++ {
+		var a answer
+		if q.kind != queryPoll {
+			a = r.answerHere(q, nil)
+		}
+		if !a.given {
+			var err error
+			if a, err = r.askMember(ctx, q, try); err != nil {
+				return answer{err: err}
+			}
+		}
+		if a.given {
+			if a.err != nil {
+				a.err = r.explain(a.err, true)
+			}
+			return a
+		}
+		select {
+		case <-time.After(queryPause):
+		case <-ctx.Done():
+		}
+	}
+}
+
+// askMember tries the leader first. An error means that no other try would help.
+func (r *replica) askMember(ctx context.Context, q *query, try int) (a answer, err error) {
+	k := r.cluster
+	if err := errors.Join(waitError(ctx.Err()), r.usable()); err != nil {
+		return a, err
+	}
+	p, _ := k.replicator.Placement(r.group)
+	if len(p.Members) == 0 {
+		return a, nil
+	}
+	member := p.Leader
+	if try%2 == 1 || !slices.Contains(p.Members, member) {
+		member = p.Members[rand.N(len(p.Members))]
+	}
+	var c codec.Codec
+	q.code(&c)
+	response, err := k.replicator.Call(ctx, member, c.Buf)
+	switch {
+	case errors.Is(err, quorum.ErrClosed), errors.Is(err, quorum.ErrTooLarge):
+		return a, k.fault(err)
+	case err != nil:
+		return a, nil //nolint:nilerr // another member may answer
+	}
+	reply := codec.Reader(response)
+	a.code(reply)
+	return a, k.fault(reply.Err)
+}
