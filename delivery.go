@@ -53,13 +53,18 @@ func (n *names) of(data []byte) route {
 	return n.last
 }
 
+// minSharedBody is the least that is left in the block it was read in. Keeping a smaller body would pin too many others.
+const minSharedBody = 512
+
 func newDelivery(h *host, from *machine.Delivery, r route) *Delivery {
 	d := new(Delivery)
 	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
 	d.Partition, d.Offset, d.appended = int(from.Partition), from.Offset, from.Time
 	d.Exchange, d.RoutingKey = r.exchange, r.key
 	var v envelope.View
-	v.Open(from.Data)
+	if v.Open(from.Data); from.Private && len(v.Body) >= minSharedBody {
+		d.Body, v.Body = v.Body, nil
+	}
 	if deaths := d.setContent(&v); len(deaths) > 0 {
 		d.Deaths = publicDeaths(deaths)
 	}
