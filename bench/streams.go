@@ -19,18 +19,29 @@ import (
 func init() {
 	small, large := history{size: 100, count: 1_000_000}, history{size: 1024, count: 300_000}
 	huge, theirs := history{size: 100, count: 10_000_000}, history{size: 100, count: 200_000}
-	files := []peer{{"reading its files", large.readFiles}}
+	jetStreamReplay := []peer{{"JetStream on file, without acks", theirs.jetStreamReplay}}
 	register("streams",
 		row{name: "append, batches of 1,000, 100 B", ours: small.appendRate, ratio: 10, grow: true, peers: []peer{
 			{"JetStream on file, unsynced", theirs.jetStreamAppendRate},
 		}},
-		row{name: "replay, 100 B", ours: small.replay(readDeliveries), ratio: 10, grow: true, peers: []peer{
-			{"JetStream on file, without acks", theirs.jetStreamReplay},
-		}},
-		row{name: "replay, 1 KiB", ours: large.replay(readDeliveries), peers: files, ratio: 0.5},
-		row{name: "replay, 1 KiB, with ReadRaw", ours: large.replay(readRaw), peers: files, ratio: 0.5},
+		row{name: "replay, 100 B", ours: small.replay(readDeliveries), peers: jetStreamReplay, ratio: 10, grow: true},
+		row{name: "replay, 100 B, ReadRaw", ours: small.replay(readRaw), peers: jetStreamReplay, ratio: 10},
+	)
+	for _, from := range []string{"cache", "disk"} {
+		if large.cold = from == "disk"; canUncache || !large.cold {
+			files := []peer{{"reading its files", large.readFiles}}
+			register("streams",
+				row{name: "replay, 1 KiB, from " + from, ours: large.replay(readDeliveries), peers: files, ratio: 0.5},
+				row{name: "replay, 1 KiB, from " + from + ", ReadRaw", ours: large.replay(readRaw), peers: files, ratio: 0.5},
+			)
+		}
+	}
+	register("streams",
 		row{name: "seek by offset or time in 10 million, p99", unit: seconds, ours: huge.seek, limit: 5e-3, once: true},
-		row{name: "heap of a stream of 10 million", unit: byteCount, ours: huge.heap, once: true, peers: []peer{{"1 million", small.heap}}, ratio: leastGrown},
+		// The heap lists the blocks of a few segments, and segments reach their full size at 4 million.
+		row{name: "heap of a stream of 10 million", unit: byteCount, ours: huge.heap, once: true, limit: 1 << 20, peers: []peer{
+			{"a stream of 1 million", small.heap},
+		}},
 	)
 	keys := numbered("customer.", 100_000)
 	hot := func(m *warren.Message, i int) {
@@ -85,7 +96,10 @@ func labelled(home home, cfg warren.QueueConfig, label func(m *warren.Message, i
 }
 
 // A history is so many messages in a stream, each numbered with its offset.
-type history struct{ size, count int }
+type history struct {
+	size, count int
+	cold        bool // its files are not in the system's cache
+}
 
 // write shows the history in batches, and returns its tally.
 func (h history) write(t *trial, publish func(bodies [][]byte)) *tally {
@@ -124,8 +138,18 @@ func (h history) stored(t *trial) (dir string, sent *tally) {
 	dir = t.tempDir()
 	b, s := openStream(t, dir)
 	sent = h.appendTo(t, s)
-	check(b.Close())
+	if check(b.Close()); h.cold {
+		for _, path := range segmentFiles(dir) {
+			f := must(os.Open(path))
+			uncache(f)
+			check(f.Close())
+		}
+	}
 	return dir, sent
+}
+
+func segmentFiles(dir string) []string {
+	return must(filepath.Glob(filepath.Join(dir, "segments", "*")))
 }
 
 func (h history) appendRate(t *trial) float64 {
@@ -169,10 +193,10 @@ func readRaw(_ *trial, c *warren.Consumer, n int, got *tally) {
 	}
 }
 
-// readFiles reads the stream's folder into one buffer. Like the replay, it finds the files in the system's cache.
+// readFiles reads the stream's folder into one buffer.
 func (h history) readFiles(t *trial) float64 {
 	dir, sent := h.stored(t)
-	paths := append(must(filepath.Glob(filepath.Join(dir, "segments", "*"))), filepath.Join(dir, "checkpoint"))
+	paths := append(segmentFiles(dir), filepath.Join(dir, "checkpoint"))
 	buf, total := make([]byte, 128<<10), 0
 	took := t.timed(func() {
 		for _, path := range paths {

@@ -1,0 +1,9 @@
+//go:build !linux
+
+package main
+
+import "os"
+
+const canUncache = false
+
+func uncache(*os.File) {}
