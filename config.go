@@ -75,6 +75,9 @@ func (c Config) withDefaults() (Config, error) {
 	return c, nil
 }
 
+// MaxMessageSize returns [Config.MaxMessageSize], or its default.
+func (b *Broker) MaxMessageSize() int { return b.cfg.MaxMessageSize }
+
 type amount interface {
 	int | int64 | time.Duration
 }

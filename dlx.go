@@ -326,7 +326,7 @@ func (c *commit) routeDeadLetter(h *host, to *DeadLetter, d *draft) {
 	if d.exchange = x.name; to.RoutingKey != "" || to.EmptyRoutingKey {
 		d.key, n.CC, n.BCC = to.RoutingKey, nil, nil
 	}
-	c.targets = c.route(c.targets, &x.node, &address{key: d.key, cc: n.CC, bcc: n.BCC, headers: c.props.Headers, deaths: n.Deaths})
+	c.targets = c.route(c.targets, &x.node, &address{key: d.key, cc: n.CC, bcc: n.BCC, headers: c.props.Headers, props: &c.props, deaths: n.Deaths})
 }
 
 func (c *commit) routeToQueue(source *host, name string) {

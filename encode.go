@@ -71,7 +71,7 @@ func (c *commit) addDraft(to *node, d *draft) error {
 		a.cc, a.bcc = c.notes.CC, c.notes.BCC
 	}
 	if len(d.properties) > 0 {
-		a.headers = c.props.Headers
+		a.headers, a.props = c.props.Headers, &c.props
 	}
 	first := len(c.targets)
 	if c.targets = c.route(c.targets, to, &a); len(c.targets) == first {

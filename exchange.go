@@ -63,6 +63,10 @@ type ExchangeConfig struct {
 	AutoDelete bool
 	// Transient keeps the exchange and its bindings from surviving a restart.
 	Transient bool
+	// HashHeader or HashProperty makes a ConsistentHash exchange go by that part of a message
+	// instead of its routing key. Messages that lack it all go the same way.
+	HashHeader   string
+	HashProperty HashProperty
 	// Arguments are kept for front ends, and mean nothing to the broker.
 	Arguments map[string]any
 }
@@ -86,7 +90,7 @@ func (v *Vhost) DeclareExchange(ctx context.Context, name string, cfg ExchangeCo
 	if name == DefaultExchange {
 		err = invalid("the name is reserved")
 	}
-	if err = cmp.Or(checkName(name), checkEnum("Kind", cfg.Kind, ConsistentHash), shortString("Alternate", cfg.Alternate), err); err != nil {
+	if err = cmp.Or(checkName(name), checkEnum("Kind", cfg.Kind, ConsistentHash), cfg.checkHash(), shortString("Alternate", cfg.Alternate), err); err != nil {
 		return nil, fault("exchange", name, err)
 	}
 	out, err := v.change(ctx, &step{Op: opAddExchange, Name: name, Exchange: &cfg})

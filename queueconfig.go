@@ -44,7 +44,9 @@ type QueueConfig struct {
 
 	Deduplication Deduplication
 	Quirks        Quirks
-	// Arguments are kept for front ends, and mean nothing to the broker.
+	// Owner and Arguments are kept for front ends, and mean nothing to the broker.
+	// The owner of an exclusive AMQP queue is its connection.
+	Owner     string
 	Arguments map[string]any
 }
 

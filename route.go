@@ -12,7 +12,8 @@ type address struct {
 	key     string
 	cc, bcc []string
 	headers []byte
-	deaths  []envelope.Death // shown to a headers exchange as RabbitMQ's headers
+	props   *field.Properties // nil if the message has none
+	deaths  []envelope.Death  // shown to a headers exchange as RabbitMQ's headers
 }
 
 // A router holds the buffers that let routing allocate nothing.
@@ -63,7 +64,11 @@ func (r *router) match(x *Exchange, a *address) {
 	if len(a.deaths) > 0 && x.cfg.Kind == Headers {
 		headers = appendDeathHeaders(nil, headers, a.deaths)
 	}
-	r.matched = x.match(r.matched[:0], a.key, headers)
+	key := a.key
+	if x.cfg.Kind == ConsistentHash {
+		key = x.cfg.hashKey(a)
+	}
+	r.matched = x.match(r.matched[:0], key, headers)
 	if len(a.cc)+len(a.bcc) > 0 && (x.cfg.Kind == Direct || x.cfg.Kind == Topic) {
 		for _, keys := range [...][]string{a.cc, a.bcc} {
 			for _, key := range keys {
@@ -110,12 +115,12 @@ func (x *Exchange) Route(m Message) ([]Destination, error) {
 	if err := m.check(); err != nil {
 		return nil, x.fault(err)
 	}
-	headers, err := field.AppendTable(nil, m.Headers)
-	if err != nil {
-		return nil, x.fault(invalid("Headers: %w", err))
+	var p field.Properties
+	if _, err := m.properties(nil, &p, new(envelope.Notes)); err != nil {
+		return nil, x.fault(err)
 	}
 	var found []Destination
-	for _, h := range new(router).route(nil, &x.node, &address{key: m.RoutingKey, cc: m.CC, bcc: m.BCC, headers: headers}) {
+	for _, h := range new(router).route(nil, &x.node, &address{key: m.RoutingKey, cc: m.CC, bcc: m.BCC, headers: p.Headers, props: &p}) {
 		found = append(found, h.handle)
 	}
 	return sortByName(found), nil
