@@ -1,0 +1,229 @@
+package amqpserver
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"log/slog"
+	"maps"
+	"slices"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/wire"
+)
+
+// A channel's fields belong to its connection's reader unless they say otherwise.
+type channel struct {
+	*conn
+	id        uint16
+	failed    bool   // it has sent channel.close, and waits for the answer
+	lastQueue string // what an empty queue name stands for
+	prefetch  int    // for consumers to come
+
+	content  content
+	batch    *warren.Batch
+	confirms confirms
+	tx       *transaction
+	getters  map[string]*consumer // by queue
+	marks    []mark
+
+	// Guarded by conn.mu.
+	consumers map[string]*consumer   // by tag
+	sources   map[*consumer]struct{} // those, getters, and the retired ones that still have deliveries
+	reply     *consumer              // of direct reply-to
+	lastTag   uint64
+	unacked   ledger
+	limit     int  // the global prefetch; the reader may read it without the lock
+	limited   int  // deliveries that count toward it
+	throttled bool // it has been reached, and consumers are paused
+}
+
+func (c *conn) openChannel(f wire.Frame) error {
+	r := wire.Read(f.Payload)
+	if c.method = 0; f.Type == wire.FrameMethod {
+		c.method = r.Method()
+	}
+	switch r.Short(); {
+	case c.method == wire.ChannelCloseOK:
+		return nil // both sides closed it at once
+	case c.method != wire.ChannelOpen:
+		return wire.ChannelError.Errorf("expected 'channel.open'")
+	case r.End() != nil:
+		return r.End()
+	case len(c.channels) >= c.info.ChannelMax:
+		return wire.NotAllowed.Errorf("number of channels opened (%d) has reached the negotiated channel_max (%d)", len(c.channels), c.info.ChannelMax)
+	}
+	if c.channels == nil {
+		c.channels = map[uint16]*channel{}
+	}
+	ch := &channel{conn: c, id: f.Channel}
+	c.channels[ch.id] = ch
+	c.channelCount.Add(1)
+	c.send(wire.ChannelOpenOK.Begin(nil, ch.id).Long(nil).End())
+	return nil
+}
+
+func (ch *channel) handleFrame(f wire.Frame) error {
+	r := wire.Read(f.Payload)
+	switch {
+	case ch.failed:
+		if f.Type == wire.FrameMethod {
+			ch.awaitCloseOK(r.Method())
+		}
+		return nil
+	case ch.content.expected != 0:
+		return ch.assemble(f)
+	case f.Type != wire.FrameMethod:
+		ch.method = 0
+		return wire.UnexpectedFrame.Errorf("expected method frame, got non method frame instead")
+	}
+	switch ch.method = r.Method(); ch.method {
+	case wire.BasicPublish:
+		return ch.beginPublish(&r)
+	case wire.BasicAck, wire.BasicNack, wire.BasicReject:
+		return ch.acknowledge(&r)
+	}
+	// Any other method must see the effect of those before it.
+	ch.endBatch()
+	return ch.handleMethod(&r)
+}
+
+func (ch *channel) handleMethod(r *wire.Fields) error {
+	switch ch.method {
+	case wire.ChannelOpen:
+		return wire.ChannelError.Errorf("second 'channel.open' seen")
+	case wire.ChannelClose:
+		ch.close()
+		ch.forget()
+		return ch.answer(wire.ChannelCloseOK, false, nil)
+	case wire.ChannelFlow:
+		return ch.flow(r)
+	case wire.AccessRequest:
+		ch.send(wire.AccessRequestOK.Begin(nil, ch.id).Uint16(1).End())
+		return nil
+	case wire.ExchangeDeclare:
+		return ch.declareExchange(r)
+	case wire.ExchangeDelete:
+		return ch.deleteExchange(r)
+	case wire.ExchangeBind, wire.ExchangeUnbind, wire.QueueBind, wire.QueueUnbind:
+		return ch.bind(r)
+	case wire.QueueDeclare:
+		return ch.declareQueue(r)
+	case wire.QueuePurge:
+		return ch.purgeQueue(r)
+	case wire.QueueDelete:
+		return ch.deleteQueue(r)
+	case wire.BasicQos:
+		return ch.qos(r)
+	case wire.BasicConsume:
+		return ch.consume(r)
+	case wire.BasicCancel:
+		return ch.cancelConsumer(r)
+	case wire.BasicGet:
+		return ch.get(r)
+	case wire.BasicRecover, wire.BasicRecoverAsync:
+		return ch.recover(r)
+	case wire.ConfirmSelect:
+		return ch.selectConfirms(r)
+	case wire.TxSelect, wire.TxCommit, wire.TxRollback:
+		return ch.transact(r)
+	}
+	r.Rest()
+	return cmp.Or(r.End(), wire.CommandInvalid.Errorf("unimplemented method"))
+}
+
+// answer sends a method that has no fields, unless there is an error, which it returns.
+func (ch *channel) answer(m wire.Method, noWait bool, err error) error {
+	if err == nil && !noWait {
+		ch.send(m.Begin(nil, ch.id).End())
+	}
+	return err
+}
+
+func (ch *channel) flow(r *wire.Fields) error {
+	var active bool
+	if r.Bits(&active); r.End() != nil || !active {
+		return cmp.Or(r.End(), wire.NotImplemented.Errorf("active=false"))
+	}
+	ch.send(wire.ChannelFlowOK.Begin(nil, ch.id).Bit(true).End())
+	return nil
+}
+
+// raise closes the channel with the exception for err, or returns the one that ends the connection.
+func (ch *channel) raise(err error) error {
+	e := ch.exception(err)
+	if !e.Code.Soft() {
+		return e
+	}
+	ch.server.log(slog.LevelWarn, "AMQP channel closed", "connection", ch.info.Name, "channel", ch.id, "error", e)
+	ch.endBatch()
+	ch.close()
+	ch.failed = true
+	ch.send(wire.AppendClose(nil, ch.id, e, ch.method))
+	return nil
+}
+
+// exception gives the broker's errors their codes. It can be called from anywhere.
+func (c *conn) exception(err error) *wire.Error {
+	e := &wire.Error{Code: wire.InternalError, Text: err.Error()}
+	if v, _ := c.server.Broker.Vhost(c.info.Vhost); v != c.vhost {
+		return &wire.Error{Code: wire.ConnectionForced, Text: "vhost '" + c.info.Vhost + "' is deleted"}
+	}
+	switch {
+	case errors.As(err, &e):
+	case errors.Is(err, warren.ErrClosed):
+		e.Code, e.Text = wire.ConnectionForced, shutdownReason
+	case errors.Is(err, warren.ErrNotFound):
+		e.Code = wire.NotFound
+	case errors.Is(err, warren.ErrInvalid), errors.Is(err, warren.ErrTooLarge), errors.Is(err, warren.ErrMismatch):
+		e.Code = wire.PreconditionFailed
+	}
+	return e
+}
+
+func (ch *channel) awaitCloseOK(m wire.Method) {
+	switch m {
+	case wire.ChannelClose:
+		_ = ch.answer(wire.ChannelCloseOK, false, nil)
+	case wire.ChannelCloseOK:
+		ch.forget()
+	}
+}
+
+func (ch *channel) forget() {
+	delete(ch.channels, ch.id)
+	ch.latest = nil
+	ch.channelCount.Add(-1)
+}
+
+// close sends the confirms that are due, and releases the channel.
+func (ch *channel) close() {
+	if ch.confirms.enabled {
+		ctx, cancel := context.WithTimeout(ch.ctx, closeTimeout)
+		defer cancel()
+		ch.confirms.await(ctx)
+	}
+	ch.release()
+}
+
+// release requeues what the channel holds. Afterwards the writer sends nothing more for it.
+func (ch *channel) release() {
+	ch.endContent()
+	if ch.tx != nil {
+		ch.batch.Discard()
+		ch.endTransaction()
+	}
+	ch.mu.Lock()
+	ch.emitConfirms()
+	ch.confirms.enabled = false
+	// In the order of their making, which a quorum queue shows in what it requeues.
+	sources := slices.SortedFunc(maps.Keys(ch.sources), func(a, b *consumer) int { return cmp.Compare(a.serial, b.serial) })
+	for _, cs := range sources {
+		cs.retired = true
+	}
+	ch.consumers, ch.sources, ch.getters, ch.reply, ch.unacked = nil, nil, nil, nil, ledger{}
+	ch.unlockAndWrite()
+	for _, cs := range sources {
+		_ = cs.from.Close()
+	}
+}

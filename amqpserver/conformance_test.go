@@ -1,0 +1,42 @@
+package amqpserver_test
+
+import (
+	"strings"
+	"testing"
+	"testing/synctest"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/amqpserver"
+	"github.com/warren/warren/internal/conformance"
+)
+
+func openBroker(t testing.TB, dir string, cfg warren.Config) *warren.Broker {
+	b, err := warren.Open(t.Context(), dir, cfg)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, b.Close()) })
+	return b
+}
+
+func TestConformance(t *testing.T) {
+	trials, err := conformance.Recorded("")
+	require.NoError(t, err)
+	for storage, open := range map[string]func(*testing.T) *warren.Broker{
+		"memory": func(t *testing.T) *warren.Broker { return newBroker(t, warren.Config{}) },
+		"disk":   func(t *testing.T) *warren.Broker { return openBroker(t, t.TempDir(), warren.Config{}) },
+	} {
+		for _, trial := range trials {
+			if strings.HasPrefix(trial.Name(), "stream-") {
+				continue
+			}
+			t.Run(storage+"/"+trial.Name(), func(t *testing.T) {
+				t.Parallel()
+				synctest.Test(t, func(t *testing.T) {
+					r := newRig(t, &amqpserver.Server{Broker: open(t)})
+					require.NoError(t, trial.Run(conformance.Config{URL: guestURL, Dial: r.net.Dial}))
+				})
+			})
+		}
+	}
+}

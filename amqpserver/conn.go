@@ -1,0 +1,264 @@
+package amqpserver
+
+import (
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/field"
+	"github.com/warren/warren/internal/wire"
+)
+
+var (
+	errClientClosed = errors.New("the client closed the connection")
+	errDropped      = errors.New("the server dropped the connection")
+)
+
+// A conn is a client's connection. It has two goroutines however many channels and consumers it
+// carries: the reader, which runs every method, and the writer, which fetches deliveries and
+// confirms. Fields belong to the reader unless they say otherwise.
+type conn struct {
+	server *Server
+	socket net.Conn
+	ctx    context.Context // ends, with the cause, when the connection should
+	cancel context.CancelCauseFunc
+
+	// Fixed once the connection is listed.
+	info             Connection
+	clientProperties []byte
+	vhost            *warren.Vhost
+
+	in       input
+	method   wire.Method // the one in hand, which an error blames
+	greeted  bool
+	closing  bool
+	grant    access.Grant
+	channels map[uint16]*channel
+	latest   *channel // saves the lookup
+
+	targets    map[string]*target // by exchange
+	target     *target            // the latest
+	message    warren.RawMessage  // the one in hand,
+	properties field.Properties   // and a view of its properties
+	publishing *channel           // has messages in its batch,
+	batched    int                // of this weight
+	assembling int                // channels that are partway through a message
+	held       int                // bytes of such messages, and of transactions
+
+	settling   []*consumer    // have settlements to pass on,
+	outcome    warren.Outcome // all with this outcome
+	lastSerial uint64
+
+	exclusive map[string]*warren.Queue // to delete at the end
+	sweepAt   int
+
+	// mu guards the output, and what the channels share with the writer.
+	mu  sync.Mutex
+	out output
+
+	listed         bool          // guarded by server.mu
+	released       chan struct{} // closed once the connection holds nothing of the broker's
+	channelCount   atomic.Int32
+	blocked        atomic.Bool
+	received, sent atomic.Int64
+}
+
+func newConn(s *Server, socket net.Conn) *conn {
+	c := &conn{server: s, socket: socket, released: make(chan struct{})}
+	c.ctx, c.cancel = context.WithCancelCause(context.Background())
+	c.out.wake, c.out.taken = make(chan struct{}, 1), make(chan struct{}, 1)
+	return c
+}
+
+func (c *conn) serve() {
+	local, remote := c.socket.LocalAddr(), c.socket.RemoteAddr()
+	c.info = Connection{
+		Name: remote.String() + " -> " + local.String(), ID: rand.Text(),
+		RemoteAddr: remote, LocalAddr: local, ConnectedAt: time.Now(),
+	}
+	var writer sync.WaitGroup
+	writer.Go(c.writeLoop)
+	err := c.handshake()
+	for err == nil {
+		var f wire.Frame
+		if f, err = c.nextFrame(); err == nil {
+			err = c.handleFrame(f)
+		}
+	}
+	c.end(err)
+	c.finishOutput()
+	writer.Wait()
+	_ = c.socket.Close()
+	c.cancel(err)
+	c.in.giveBack(&c.server.buffers)
+}
+
+func (c *conn) handleFrame(f wire.Frame) error {
+	if c.out.full.Load() {
+		if err := c.awaitWriter(); err != nil {
+			return err
+		}
+	}
+	switch {
+	case f.Type == wire.FrameHeartbeat && f.Channel == 0:
+		return nil
+	case f.Type < wire.FrameMethod || f.Type > wire.FrameBody || f.Channel == 0 && f.Type != wire.FrameMethod:
+		c.method = 0
+		return strayFrame(f)
+	case f.Channel == 0:
+		return c.handleMethod(wire.Read(f.Payload))
+	}
+	ch := c.latest
+	if ch == nil || ch.id != f.Channel {
+		if ch = c.channels[f.Channel]; ch == nil {
+			return c.openChannel(f)
+		}
+		c.latest = ch
+	}
+	if err := ch.handleFrame(f); err != nil {
+		return ch.raise(err)
+	}
+	return nil
+}
+
+func strayFrame(f wire.Frame) error {
+	if f.Type != wire.FrameHeartbeat && (f.Type < wire.FrameMethod || f.Type > wire.FrameBody) {
+		return wire.FrameError.Errorf("type %d: unknown_frame", f.Type)
+	}
+	return wire.UnexpectedFrame.Errorf("type %d on channel %d", f.Type, f.Channel)
+}
+
+func (c *conn) handleMethod(r wire.Fields) error {
+	switch c.method = r.Method(); c.method {
+	case wire.ConnectionClose:
+		return errClientClosed
+	case wire.ConnectionUpdateSecret:
+		// As with RabbitMQ's own users, a secret never expires, so a new one changes nothing.
+		r.Long()
+		r.Short()
+		if err := r.End(); err != nil {
+			return err
+		}
+		c.send(wire.ConnectionUpdateSecretOK.Begin(nil, 0).End())
+		return nil
+	case wire.ConnectionBlocked, wire.ConnectionUnblocked:
+		return nil
+	}
+	return wire.ChannelError.Errorf("unexpected method in connection state running")
+}
+
+// endBatch passes on the publishes and then the settlements that have piled up. In that order, a
+// crash cannot keep the ack of a message and lose what was published in answer to it.
+func (c *conn) endBatch() {
+	if ch := c.publishing; ch != nil {
+		ch.flush(c.ctx)
+	}
+	if len(c.settling) > 0 {
+		c.passSettlements()
+	}
+}
+
+// end releases what the connection holds, and takes leave of the client as the cause calls for.
+func (c *conn) end(cause error) {
+	if c.ctx.Err() != nil && !errors.Is(cause, errClientClosed) {
+		cause = context.Cause(c.ctx)
+	}
+	var exception *wire.Error
+	orderly := errors.As(cause, &exception) || errors.Is(cause, errClientClosed)
+	c.release(orderly)
+	if !errors.Is(cause, errClientClosed) && !errors.Is(cause, errDropped) && (c.greeted || !errors.Is(cause, io.EOF)) {
+		level := slog.LevelWarn
+		if exception != nil && exception.Code == wire.ConnectionForced {
+			level, c.method = slog.LevelInfo, 0
+		}
+		c.server.log(level, "AMQP connection closed", "connection", c.info.Name, "user", c.info.User, "error", cause)
+	}
+
+	c.closing, c.in.until = true, time.Now().Add(closeTimeout)
+	if c.socket.SetWriteDeadline(c.in.until) != nil || !orderly && c.greeted || c.arm() != nil {
+		c.abort()
+		return
+	}
+	switch {
+	case !c.greeted:
+		return
+	case exception == nil:
+		c.send(wire.ConnectionCloseOK.Begin(nil, 0).End())
+	default:
+		c.send(wire.AppendClose(nil, 0, exception, c.method))
+		if c.awaitCloseOK() {
+			return
+		}
+	}
+	// Closing a socket with unread bytes resets it, and the client may never see the last words.
+	c.finishOutput()
+	for c.in.unread = nil; c.read(1) == nil; c.in.unread = nil {
+	}
+}
+
+func (c *conn) awaitCloseOK() bool {
+	for {
+		f, err := c.nextFrame()
+		if err != nil {
+			return false
+		}
+		if r := wire.Read(f.Payload); f.Type == wire.FrameMethod && f.Channel == 0 {
+			switch r.Method() {
+			case wire.ConnectionCloseOK:
+				return true
+			case wire.ConnectionClose:
+				c.send(wire.ConnectionCloseOK.Begin(nil, 0).End())
+				return false
+			}
+		}
+	}
+}
+
+// release closes the channels and deletes the exclusive queues.
+func (c *conn) release(awaitConfirms bool) {
+	defer close(c.released)
+	defer c.server.unlist(c)
+	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
+	if c.publishing != nil {
+		c.publishing.flush(ctx)
+	}
+	c.endBatch()
+	for _, ch := range c.channels {
+		if awaitConfirms && ch.confirms.enabled {
+			ch.confirms.await(ctx)
+		}
+		ch.release()
+	}
+	c.channels, c.latest = nil, nil
+	for _, q := range c.exclusive {
+		c.discard(q)
+	}
+}
+
+// force closes the connection with CONNECTION_FORCED. It can be called from anywhere.
+func (c *conn) force(reason string) {
+	c.cancel(wire.ConnectionForced.Errorf("%s", reason))
+	_ = c.socket.SetReadDeadline(time.Unix(1, 0))
+}
+
+// abort cuts the connection. It can be called from anywhere.
+func (c *conn) abort() { c.fail(errDropped) }
+
+func (c *conn) fail(cause error) {
+	c.cancel(cause)
+	socket := c.socket
+	if secure, ok := socket.(*tls.Conn); ok {
+		socket = secure.NetConn() // closing TLS would wait to write a last alert
+	}
+	_ = socket.Close()
+}

@@ -1,0 +1,94 @@
+package amqpserver
+
+import (
+	"cmp"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/warren/warren/internal/field"
+)
+
+// Connection describes a client's connection.
+type Connection struct {
+	// Name is unique among the open connections, and has RabbitMQ's form, "CLIENT -> SERVER".
+	Name string
+	// ID is unique for ever. It is the Owner of the connection's exclusive queues.
+	ID                    string
+	User, Vhost           string
+	Mechanism             string // PLAIN or AMQPLAIN
+	RemoteAddr, LocalAddr net.Addr
+	TLS                   bool
+	ConnectedAt           time.Time
+	// ClientProperties is what the client says of itself, such as product and connection_name.
+	ClientProperties map[string]any
+
+	Heartbeat            time.Duration
+	FrameMax, ChannelMax int
+
+	Channels                 int
+	Blocked                  bool // a publish is waiting, and nothing more is read until it goes through
+	BytesReceived, BytesSent int64
+}
+
+func (c *conn) describe() Connection {
+	info := c.info
+	info.ClientProperties, _ = field.ParseTable(c.clientProperties) // checked at login
+	info.Channels, info.Blocked = int(c.channelCount.Load()), c.blocked.Load()
+	info.BytesReceived, info.BytesSent = c.received.Load(), c.sent.Load()
+	return info
+}
+
+// Connections lists the connections that have opened a vhost, sorted by name.
+func (s *Server) Connections() []Connection {
+	var list []Connection
+	for _, c := range s.listed() {
+		list = append(list, c.describe())
+	}
+	slices.SortFunc(list, func(a, b Connection) int { return cmp.Compare(a.Name, b.Name) })
+	return list
+}
+
+// CloseConnection closes the named connection with CONNECTION_FORCED and the reason, and reports
+// whether there was one. When it returns, what the connection held has been requeued.
+func (s *Server) CloseConnection(name, reason string) bool {
+	for _, c := range s.listed() {
+		if c.info.Name == name {
+			c.force(reason)
+			<-c.released
+			return true
+		}
+	}
+	return false
+}
+
+// DropConnections cuts every connection without a word, as a network failure would. The server
+// goes on accepting. When it returns, what the connections held has been requeued.
+func (s *Server) DropConnections() {
+	conns := s.listed()
+	for _, c := range conns {
+		c.abort()
+	}
+	for _, c := range conns {
+		<-c.released
+	}
+}
+
+type blockage struct {
+	reason string
+	lifted chan struct{}
+}
+
+// Block holds back publishers until Unblock, as a RabbitMQ resource alarm does: a connection that
+// publishes gets connection.blocked with the reason, and is not read from. The broker's memory
+// limit has the same effect without this call.
+func (s *Server) Block(reason string) {
+	s.blocked.CompareAndSwap(nil, &blockage{reason, make(chan struct{})})
+}
+
+// Unblock undoes [Server.Block].
+func (s *Server) Unblock() {
+	if b := s.blocked.Swap(nil); b != nil {
+		close(b.lifted)
+	}
+}

@@ -1,0 +1,258 @@
+package amqpserver
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"log/slog"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// maxGetters is how many queues a channel stays attached to for basic.get.
+const maxGetters = 64
+
+// A consumer takes one queue's messages for a channel: those of a basic.consume or, with no tag,
+// of its basic.gets.
+type consumer struct {
+	source
+	ch       *channel
+	tag      string
+	serial   uint64
+	queue    *warren.Queue
+	from     *warren.Consumer
+	prefetch int
+	timeout  time.Duration // for acknowledgements
+	noAck    bool
+	limited  bool // the channel's global prefetch holds it back
+	counts   bool // its deliveries carry x-delivery-count
+
+	settled []uint64 // tags that the reader has yet to pass on
+
+	// Guarded by conn.mu.
+	active  bool // the client has its consume-ok
+	retired bool // it delivers no more, and is closed once nothing is open
+	open    int  // deliveries that the broker has not been told the end of
+}
+
+func (ch *channel) newConsumer(tag string) *consumer {
+	ch.lastSerial++
+	cs := &consumer{ch: ch, tag: tag, serial: ch.lastSerial}
+	cs.emit = cs.deliver
+	return cs
+}
+
+func (cs *consumer) subscribe(q *warren.Queue, cfg warren.ConsumerConfig) (err error) {
+	ch := cs.ch
+	if !cfg.OnDemand {
+		cfg.Notify = func() { ch.notify(&cs.source) }
+	}
+	if cs.from, err = q.Consume(ch.ctx, cfg); err != nil {
+		return err
+	}
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.sources == nil {
+		ch.sources = map[*consumer]struct{}{}
+	}
+	cs.queue, ch.sources[cs] = q, struct{}{}
+	return nil
+}
+
+// adopt takes what depends on the queue's declaration.
+func (cs *consumer) adopt(d xargs.Queue) {
+	cs.counts, cs.timeout = d.Type() == xargs.Quorum, cmp.Or(cs.ch.server.ConsumerTimeout, 30*time.Minute)
+	if ms, _ := xargs.Int(d.Arguments["x-consumer-timeout"]); ms > 0 {
+		cs.timeout = time.Duration(min(ms, xargs.MaxMillis)) * time.Millisecond
+	}
+}
+
+func (ch *channel) consume(r *wire.Fields) error {
+	var exclusive, noWait bool
+	r.Uint16()
+	name, cs := r.Text(), ch.newConsumer(r.Text())
+	r.Bits(nil, &cs.noAck, &exclusive, &noWait)
+	args := r.Table()
+	what, err := ch.queueMeant(name, r.End())
+	if cs.tag == "" {
+		cs.tag = "amq.ctag-" + rand.Text()
+	}
+	ch.mu.Lock()
+	taken := ch.consumers[cs.tag] != nil
+	ch.mu.Unlock()
+	switch {
+	case err != nil:
+	case taken:
+		err = wire.NotAllowed.Errorf("attempt to reuse consumer tag '%s'", cs.tag)
+	case what.Name == replyTo:
+		err = ch.consumeReplies(cs)
+	case isReplyAddress(what.Name):
+		err = cmp.Or(ch.permit(access.Read, what), wire.PreconditionFailed.Errorf("only creator channel may consume from %v", what))
+	default:
+		err = ch.consumeQueue(cs, what, exclusive, args)
+	}
+	if err != nil {
+		return gone(what, err)
+	}
+	ch.mu.Lock()
+	if ch.consumers == nil {
+		ch.consumers = map[string]*consumer{}
+	}
+	if cs.active, ch.consumers[cs.tag] = true, cs; what.Name == replyTo {
+		ch.reply = cs
+	}
+	if cs.limited && ch.throttled {
+		_ = cs.from.Pause() // if it has ended, deliver finds out
+	}
+	if !noWait {
+		ch.put(wire.BasicConsumeOK.Begin(nil, ch.id).Short(cs.tag).End())
+	}
+	ch.notify(&cs.source)
+	ch.unlockAndWrite()
+	return nil
+}
+
+func (ch *channel) consumeQueue(cs *consumer, what xargs.Resource, exclusive bool, args map[string]any) error {
+	q, err := ch.readableQueue(what)
+	if err != nil {
+		return err
+	}
+	priority, err := q.declared.ConsumerPriority(args)
+	if err != nil {
+		return err
+	}
+	inUse := wire.AccessRefused.Errorf("%v in exclusive use", what)
+	switch cs.limited = q.declared.Type() == xargs.Classic; {
+	case !cs.limited && ch.limit > 0:
+		return wire.NotImplemented.Errorf("%v does not support global qos", what)
+	case !cs.limited:
+		exclusive = false
+	case exclusive && q.declared.Arguments["x-single-active-consumer"] == true:
+		return inUse
+	}
+	cs.adopt(q.declared)
+	cs.prefetch = ch.prefetch
+	err = cs.subscribe(q.Queue, warren.ConsumerConfig{Prefetch: cs.credit(), AutoAck: cs.noAck, Priority: priority, Exclusive: exclusive})
+	if errors.Is(err, warren.ErrExclusive) {
+		return inUse
+	}
+	return err
+}
+
+func (ch *channel) cancelConsumer(r *wire.Fields) error {
+	var noWait bool
+	tag := r.Text()
+	if r.Bits(&noWait); r.End() != nil {
+		return r.End()
+	}
+	ch.mu.Lock()
+	defer ch.unlockAndWrite()
+	if cs := ch.consumers[tag]; cs != nil {
+		cs.deliver() // what was published before the cancel arrives before its answer
+		cs.retire()
+	}
+	if !noWait {
+		ch.put(wire.BasicCancelOK.Begin(nil, ch.id).Short(tag).End())
+	}
+	return nil
+}
+
+// retire stops the consumer's deliveries. The caller holds conn.mu.
+func (cs *consumer) retire() {
+	if ch := cs.ch; !cs.retired {
+		cs.retired = true
+		if delete(ch.consumers, cs.tag); ch.reply == cs {
+			ch.reply = nil
+		}
+		_ = cs.from.Cancel() // it fails if the queue has gone
+		cs.closeIfDone()
+	}
+}
+
+func (cs *consumer) closeIfDone() {
+	if cs.retired && cs.open == 0 {
+		delete(cs.ch.sources, cs)
+		_ = cs.from.Close()
+	}
+}
+
+// lost tells the client that the broker has ended its consumer. The caller holds conn.mu.
+func (cs *consumer) lost(err error) {
+	ch := cs.ch
+	if cs.retire(); !errors.Is(err, warren.ErrNotFound) && !errors.Is(err, warren.ErrClosed) {
+		ch.server.log(slog.LevelError, "AMQP consumer canceled", "connection", ch.info.Name, "error", err)
+	}
+	if e := ch.exception(err); e.Code == wire.ConnectionForced {
+		ch.force(e.Text)
+	} else if ch.capable("consumer_cancel_notify") {
+		ch.put(wire.BasicCancel.Begin(nil, ch.id).Short(cs.tag).Bit(true).End())
+	}
+}
+
+func (ch *channel) get(r *wire.Fields) error {
+	var noAck bool
+	r.Uint16()
+	name := r.Text()
+	r.Bits(&noAck)
+	what, err := ch.queueMeant(name, r.End())
+	if err != nil {
+		return err
+	}
+	cs, err := ch.getter(what)
+	if err != nil {
+		return gone(what, err)
+	}
+	d, remaining, err := cs.from.GetRaw(ch.ctx)
+	switch {
+	case errors.Is(err, warren.ErrEmpty):
+		ch.send(wire.BasicGetEmpty.Begin(nil, ch.id).Short("").End())
+		return nil
+	case err != nil:
+		return gone(what, err)
+	case noAck:
+		_ = cs.from.Settle(warren.Ack, d.Tag) // it fails only if the message has gone with its queue
+	}
+	ch.mu.Lock()
+	defer ch.unlockAndWrite()
+	properties := cs.properties(&d)
+	out := ch.room(deliveryOverhead + len(properties) + len(d.Body))
+	method := cs.describe(wire.BasicGetOK.Begin(out.b, ch.id), &d, noAck).Uint32(count32(remaining))
+	out.b = wire.AppendContent(method.End(), ch.id, properties, d.Body, ch.info.FrameMax)
+	return nil
+}
+
+func (ch *channel) getter(what xargs.Resource) (*consumer, error) {
+	if isReplyAddress(what.Name) {
+		return nil, cmp.Or(ch.permit(access.Read, what), wire.NotImplemented.Errorf("basic.get not supported by volatile %v", what))
+	}
+	old := ch.getters[what.Name]
+	if old != nil && old.from.Err() == nil {
+		return old, ch.permit(access.Read, what)
+	}
+	q, err := ch.readableQueue(what)
+	if err != nil {
+		return nil, err
+	}
+	if q.declared.Type() == xargs.Quorum && q.declared.Arguments["x-single-active-consumer"] == true {
+		return nil, wire.ResourceLocked.Errorf(`cannot obtain access to locked %v. basic.get operations are not supported by <<"quorum">> queues with single active consumer`, what)
+	}
+	if old != nil || len(ch.getters) == 0 || len(ch.getters) == maxGetters {
+		ch.mu.Lock()
+		for _, cs := range ch.getters {
+			cs.retire()
+		}
+		ch.mu.Unlock()
+		ch.getters = map[string]*consumer{}
+	}
+	cs := ch.newConsumer("")
+	cs.adopt(q.declared)
+	if err := cs.subscribe(q.Queue, warren.ConsumerConfig{OnDemand: true, Prefetch: warren.Unlimited}); err != nil {
+		return nil, err
+	}
+	ch.getters[what.Name] = cs
+	return cs, nil
+}

@@ -1,0 +1,82 @@
+package amqpserver
+
+import (
+	"sync"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/field"
+	"github.com/warren/warren/internal/wire"
+)
+
+const (
+	// deliveryOverhead is more than the frames of a delivery take beyond its properties and one body frame.
+	deliveryOverhead = 3*wire.MaxShort + 96
+	// readCount is how many deliveries are taken from a queue under one lock.
+	readCount = 256
+)
+
+var readBuffers = sync.Pool{New: func() any { return new([readCount]warren.RawDelivery) }}
+
+// deliver is the consumer's [source.emit].
+func (cs *consumer) deliver() (more bool) {
+	if !cs.active || cs.retired {
+		return false
+	}
+	ch := cs.ch
+	buf, _ := readBuffers.Get().(*[readCount]warren.RawDelivery)
+	defer readBuffers.Put(buf)
+	for ch.out.size() < writeSize {
+		count := readCount
+		if cs.limited && !cs.noAck && ch.limit > 0 && !ch.throttled {
+			count = min(count, ch.limit-ch.limited)
+		}
+		read, err := cs.from.ReadRaw(buf[:0], count, writeSize-ch.out.size())
+		if err != nil {
+			cs.lost(err)
+		}
+		if len(read) == 0 {
+			return false
+		}
+		for i := range read {
+			d := &read[i]
+			properties := cs.properties(d)
+			out := ch.room(deliveryOverhead + len(properties) + len(d.Body))
+			method := cs.describe(wire.BasicDeliver.Begin(out.b, ch.id).Short(cs.tag), d, cs.noAck)
+			out.b = wire.AppendContent(method.End(), ch.id, properties, d.Body, ch.info.FrameMax)
+		}
+		if cs.limited && !cs.noAck {
+			ch.limited += len(read)
+			ch.throttle()
+		}
+		clear(read)
+	}
+	return true
+}
+
+// describe gives d its tag on the channel, and adds the fields that basic.deliver and basic.get-ok share.
+func (cs *consumer) describe(method wire.Builder, d *warren.RawDelivery, noAck bool) wire.Builder {
+	ch := cs.ch
+	if ch.lastTag++; !noAck {
+		cs.open++
+		ch.unacked.add(unacked{ch.lastTag, d.Tag, cs})
+	}
+	return method.Uint64(ch.lastTag).Bit(d.Redelivered).
+		Uint8(uint8(len(d.Exchange))).Raw(d.Exchange).Uint8(uint8(len(d.RoutingKey))).Raw(d.RoutingKey)
+}
+
+// properties returns d's, with the headers that say what only the queue knows.
+func (cs *consumer) properties(d *warren.RawDelivery) []byte {
+	counted := cs.counts && d.Attempt > 1
+	if !counted && len(d.OrderingKey) == 0 {
+		return d.Properties
+	}
+	var p field.Properties
+	_ = p.Parse(d.Properties) // checked when it was published
+	if counted {
+		setHeader(&p, "x-delivery-count", int64(d.Attempt-1))
+	}
+	if _, present := field.Lookup(p.Headers, orderingKeyHeader); !present && len(d.OrderingKey) > 0 {
+		setHeader(&p, orderingKeyHeader, string(d.OrderingKey))
+	}
+	return p.Append(nil)
+}

@@ -1,0 +1,202 @@
+package amqpserver
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren/warren/internal/wire"
+)
+
+const (
+	// writeSize is how much the writer gathers from sources for one write. Messages stay in their
+	// queues until then, so this bounds what a client that stops reading costs.
+	writeSize = 256 << 10
+	// maxReplies is how much may wait for the writer before the reader stops taking requests.
+	maxReplies = 1 << 20
+)
+
+// A source has frames to send when told so from outside the connection: a consumer, or the
+// confirms of a channel.
+type source struct {
+	// emit appends frames to the output, with conn.mu held, and reports whether there may be more.
+	// It should stop once the output has reached writeSize.
+	emit   func() (more bool)
+	queued bool // guarded by output.readyMu
+}
+
+// output is the writing side of a connection.
+type output struct {
+	// Guarded by conn.mu.
+	buf      *buffer // what the next write sends; nil if nothing
+	lastSize int
+	final    bool // the writer ends once buf is written
+
+	// readyMu guards ready, and nothing is called with it held, so the broker's callbacks may take it.
+	readyMu sync.Mutex
+	ready   []*source
+
+	wake    chan struct{}
+	taken   chan struct{} // the writer has taken buf
+	full    atomic.Bool   // buf is above maxReplies
+	wrote   atomic.Bool   // since the heartbeat last looked
+	beat    source
+	beating *time.Timer // guarded by conn.mu
+}
+
+func signal(ch chan struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+// notify has the writer call s.emit. It can be called from anywhere, and never blocks.
+func (c *conn) notify(s *source) {
+	o := &c.out
+	o.readyMu.Lock()
+	queued := s.queued
+	if !queued {
+		s.queued, o.ready = true, append(o.ready, s)
+	}
+	o.readyMu.Unlock()
+	if !queued {
+		signal(o.wake)
+	}
+}
+
+// room returns the output with room for n more bytes. The caller holds c.mu.
+func (c *conn) room(n int) *buffer {
+	o := &c.out
+	if o.buf == nil {
+		n = max(n, o.lastSize)
+	}
+	o.buf = c.server.buffers.grow(o.buf, n)
+	return o.buf
+}
+
+func (o *output) size() int { return o.buf.size() }
+
+// send queues whole frames for the writer.
+func (c *conn) send(frames []byte) {
+	c.mu.Lock()
+	c.put(frames)
+	c.unlockAndWrite()
+}
+
+// put is send for a caller that holds c.mu.
+func (c *conn) put(frames []byte) {
+	out := c.room(len(frames))
+	out.b = append(out.b, frames...)
+}
+
+func (c *conn) unlockAndWrite() {
+	if c.out.size() > maxReplies {
+		c.out.full.Store(true)
+	}
+	c.mu.Unlock()
+	signal(c.out.wake)
+}
+
+// awaitWriter holds the reader back while the client leaves too many replies unread.
+func (c *conn) awaitWriter() error {
+	timeout := time.NewTimer(c.server.stallTimeout())
+	defer timeout.Stop()
+	for c.out.full.Load() {
+		select {
+		case <-c.out.taken:
+		case <-c.ctx.Done():
+			return context.Cause(c.ctx)
+		case <-timeout.C:
+			return wire.ResourceError.Errorf("replies were not read for %v", c.server.stallTimeout())
+		}
+	}
+	return nil
+}
+
+// writeLoop sends whatever has piled up during its last write.
+func (c *conn) writeLoop() {
+	o := &c.out
+	var sources []*source
+	for range o.wake {
+		c.mu.Lock()
+		sources = c.gather(sources)
+		buf, final := o.buf, o.final
+		o.buf, o.lastSize = nil, min(o.size(), 2*writeSize)
+		if o.full.Load() {
+			o.full.Store(false)
+			signal(o.taken)
+		}
+		c.mu.Unlock()
+
+		if buf != nil {
+			n, err := c.socket.Write(buf.b)
+			c.server.buffers.put(buf)
+			c.sent.Add(int64(n))
+			o.wrote.Store(true)
+			if err != nil {
+				c.fail(err)
+				return
+			}
+		}
+		if final {
+			return
+		}
+	}
+}
+
+// gather lets the ready sources emit, in turns that carry over from one write to the next. It
+// takes and returns those whose turn has not come.
+func (c *conn) gather(waiting []*source) []*source {
+	o := &c.out
+	if o.final {
+		return nil
+	}
+	o.readyMu.Lock()
+	waiting = append(waiting, o.ready...)
+	clear(o.ready)
+	o.ready = o.ready[:0]
+	o.readyMu.Unlock()
+	done := 0
+	for ; done < len(waiting) && o.size() < writeSize; done++ {
+		s := waiting[done]
+		o.readyMu.Lock()
+		s.queued = false
+		o.readyMu.Unlock()
+		if s.emit() {
+			c.notify(s)
+		}
+	}
+	n := copy(waiting, waiting[done:])
+	clear(waiting[n:])
+	if n > 0 {
+		signal(o.wake)
+	}
+	return waiting[:n]
+}
+
+// startHeartbeats sends a heartbeat whenever half an interval has passed without a write.
+func (c *conn) startHeartbeats() {
+	o, half := &c.out, c.info.Heartbeat/2
+	o.beat.emit = func() bool {
+		if !o.wrote.Swap(false) && o.size() == 0 {
+			c.put(wire.Begin(nil, wire.FrameHeartbeat, 0).End())
+		}
+		o.beating.Reset(half)
+		return false
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	o.beating = time.AfterFunc(half, func() { c.notify(&o.beat) })
+}
+
+// finishOutput has the writer send what it has, and end.
+func (c *conn) finishOutput() {
+	c.mu.Lock()
+	c.out.final = true
+	if c.out.beating != nil {
+		c.out.beating.Stop()
+	}
+	c.unlockAndWrite()
+}

@@ -1,0 +1,64 @@
+package amqpserver
+
+import (
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+func (c *conn) queueNamed(name string) xargs.Resource {
+	return xargs.Resource{Kind: "queue", Name: name, Vhost: c.info.Vhost}
+}
+
+func (c *conn) exchangeNamed(name string) xargs.Resource {
+	return xargs.Resource{Kind: "exchange", Name: name, Vhost: c.info.Vhost}
+}
+
+// refreshGrant catches up with changes of permissions.
+func (c *conn) refreshGrant() {
+	if c.grant.Stale() {
+		c.grant, _ = c.server.Users.Grant(c.info.User, c.info.Vhost)
+		c.targets, c.target = nil, nil
+	}
+}
+
+func (c *conn) permit(right access.Right, r xargs.Resource) error {
+	if c.refreshGrant(); c.grant.Allows(right, r.Name) {
+		return nil
+	}
+	if r.Name == "" {
+		r.Name = "amq.default"
+	}
+	return wire.AccessRefused.Errorf("%v access to %v refused for user '%s'", right, r, c.info.User)
+}
+
+// permitForwarding checks a dead-letter or alternate exchange, which moves messages from r.
+func (c *conn) permitForwarding(r xargs.Resource, exchange string, present bool, err error) error {
+	if err != nil || !present {
+		return err
+	}
+	if err := c.permit(access.Read, r); err != nil {
+		return err
+	}
+	return c.permit(access.Write, c.exchangeNamed(exchange))
+}
+
+func (c *conn) permitTopic(right access.Right, exchange string, keys ...string) error {
+	for _, key := range keys {
+		if !c.grant.AllowsTopic(right, exchange, key) {
+			return wire.AccessRefused.Errorf("%v access to topic '%s' in exchange '%s' in vhost '%s' refused for user '%s'",
+				right, key, exchange, c.info.Vhost, c.info.User)
+		}
+	}
+	return nil
+}
+
+func (c *conn) permitUserID(id []byte) error {
+	if string(id) == c.info.User {
+		return nil
+	}
+	if user, _ := c.server.Users.Get(c.info.User); user.HasTag(access.Impersonator) {
+		return nil
+	}
+	return wire.PreconditionFailed.Errorf("user_id property set to '%s' but authenticated user was '%s'", string(id), c.info.User)
+}

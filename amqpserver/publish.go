@@ -1,0 +1,159 @@
+package amqpserver
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+const (
+	// A batch is flushed when the socket has no more, or at these sizes, so that consumers and
+	// confirms keep pace with a publisher that never pauses.
+	batchCount = 512
+	batchBytes = 256 << 10
+	// maxTargets is how many exchanges a connection remembers its right to publish to.
+	maxTargets = 256
+	// txOverhead is about what a message in a transaction takes beyond its own bytes.
+	txOverhead = 128
+)
+
+// A target is an exchange that the user may publish to.
+type target struct {
+	exchange       *warren.Exchange
+	topic, delayed bool
+}
+
+func (c *conn) findTarget(name string) (*target, error) {
+	if c.refreshGrant(); c.target != nil && c.target.exchange.Name() == name {
+		return c.target, nil
+	}
+	if c.target = c.targets[name]; c.target != nil {
+		return c.target, nil
+	}
+	what := c.exchangeNamed(name)
+	if err := c.permit(access.Write, what); err != nil {
+		return nil, err
+	}
+	x := c.findExchange(name)
+	if x == nil {
+		return nil, notFound(what)
+	}
+	cfg := x.Config()
+	if cfg.Internal {
+		return nil, wire.AccessRefused.Errorf("cannot publish to internal %v", what)
+	}
+	if c.targets == nil || len(c.targets) == maxTargets {
+		c.targets = map[string]*target{}
+	}
+	c.target = &target{x, cfg.Kind == warren.Topic, xargs.DescribeExchange("", "", cfg).Type == xargs.Delayed}
+	c.targets[name] = c.target
+	return c.target, nil
+}
+
+func (ch *channel) needBatch() {
+	if ch.batch == nil {
+		ch.batch = ch.vhost.NewBatch(warren.BatchConfig{Partial: true, IgnoreMemoryLimit: true})
+	}
+}
+
+// publish adds the channel's content to its batch.
+func (ch *channel) publish(body []byte) error {
+	// Acks that follow a publish can wait for the end of its batch. Nothing else changes places.
+	if ch.publishing != ch || len(ch.settling) > 0 && ch.outcome != warren.Ack {
+		ch.endBatch()
+		ch.needBatch()
+	}
+	m := &ch.message
+	defer func() { *m = warren.RawMessage{} }()
+	refused, err := ch.add(m, body)
+	if err != nil && errors.Is(err, warren.ErrNotFound) {
+		// The exchange was deleted, and there may be a new one.
+		ch.targets, ch.target, *m = nil, nil, warren.RawMessage{}
+		refused, err = ch.add(m, body)
+	}
+	unroutable := err != nil && errors.Is(err, warren.ErrUnroutable)
+	if err != nil && !unroutable {
+		return gone(ch.exchangeNamed(ch.content.exchange), err)
+	}
+	size := len(m.Properties) + len(body)
+	if tx := ch.tx; tx != nil {
+		if unroutable && ch.content.mandatory {
+			tx.returns = ch.appendReturn(tx.returns, m)
+		}
+		size += len(m.RoutingKey) + txOverhead
+		tx.refused, tx.size = tx.refused || refused, tx.size+size
+		return ch.hold(size)
+	}
+	if unroutable && ch.content.mandatory {
+		ch.mu.Lock()
+		out := ch.room(deliveryOverhead + size)
+		out.b = ch.appendReturn(out.b, m)
+		ch.unlockAndWrite()
+	}
+	ch.confirms.count(!unroutable && !refused, refused)
+	// Each message counts for at least its share of a full batch.
+	if ch.publishing, ch.batched = ch, ch.batched+max(size, batchBytes/batchCount); ch.batched >= batchBytes {
+		ch.flush(ch.ctx)
+	}
+	return nil
+}
+
+func (ch *channel) add(m *warren.RawMessage, body []byte) (refused bool, err error) {
+	to, err := ch.findTarget(ch.content.exchange)
+	if err != nil {
+		return false, err
+	}
+	m.RoutingKey, m.Properties, m.Body = ch.content.key, ch.content.properties, body
+	if err := ch.interpret(m, to); err != nil {
+		return false, err
+	}
+	if hook := ch.server.OnPublish; hook != nil && hook(ch.info.Vhost, ch.content.exchange, m.Message()) != nil {
+		return true, nil
+	}
+	return false, ch.batch.Add(to.exchange, m)
+}
+
+func (ch *channel) appendReturn(dst []byte, m *warren.RawMessage) []byte {
+	dst = wire.BasicReturn.Begin(dst, ch.id).Uint16(uint16(wire.NoRoute)).Short(wire.NoRoute.String()).
+		Short(ch.content.exchange).Short(m.RoutingKey).End()
+	return wire.AppendContent(dst, ch.id, m.Properties, m.Body, ch.info.FrameMax)
+}
+
+// awaitUnblocked stops reading until the server is not blocked and the broker has room.
+func (c *conn) awaitUnblocked() error {
+	s := c.server
+	if c.endBatch(); s.blocked.Load() == nil && !s.Broker.MemoryLimitReached() {
+		return nil
+	}
+	reason := "low on memory"
+	if b := s.blocked.Load(); b != nil {
+		reason = b.reason
+	}
+	tell := c.capable("connection.blocked")
+	if c.blocked.Store(true); tell {
+		c.send(wire.ConnectionBlocked.Begin(nil, 0).Short(reason).End())
+	}
+	defer c.blocked.Store(false)
+	for b := s.blocked.Load(); b != nil; b = s.blocked.Load() {
+		select {
+		case <-b.lifted:
+		case <-c.ctx.Done():
+			return context.Cause(c.ctx)
+		}
+	}
+	if err := s.Broker.WaitForMemory(c.ctx); err != nil {
+		return err
+	}
+	if tell {
+		c.send(wire.ConnectionUnblocked.Begin(nil, 0).End())
+	}
+	for _, ch := range c.channels {
+		ch.content.stalledAt = time.Time{} // the wait was not the client's doing
+	}
+	return nil
+}

@@ -1,0 +1,60 @@
+package amqpserver
+
+import (
+	"cmp"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/wire"
+)
+
+func (ch *channel) qos(r *wire.Fields) error {
+	var global bool
+	size, count := r.Uint32(), int(r.Uint16())
+	if r.Bits(&global); r.End() != nil || size != 0 {
+		return cmp.Or(r.End(), wire.NotImplemented.Errorf("prefetch_size!=0 (%d)", size))
+	}
+	if !global {
+		ch.prefetch, count = count, 0 // RabbitMQ lifts the global limit too
+	}
+	ch.mu.Lock()
+	defer ch.unlockAndWrite()
+	if count != ch.limit {
+		ch.limit = count
+		for _, cs := range ch.consumers {
+			if cs.limited {
+				_ = cs.from.SetPrefetch(cs.credit()) // if it has ended, deliver finds out
+			}
+		}
+		ch.throttle()
+	}
+	ch.put(wire.BasicQosOK.Begin(nil, ch.id).End())
+	return nil
+}
+
+// credit is the prefetch that the broker applies. It takes in the channel's limit, so that the
+// queue seldom assigns what throttle would have to give back.
+func (cs *consumer) credit() int {
+	if cs.noAck {
+		return warren.Unlimited
+	}
+	return min(cmp.Or(cs.prefetch, warren.Unlimited), cmp.Or(cs.ch.limit, warren.Unlimited))
+}
+
+// throttle pauses the channel's consumers while it is at its global prefetch, which leaves their
+// queues' messages to others. The caller holds conn.mu.
+func (ch *channel) throttle() {
+	full := ch.limit > 0 && ch.limited >= ch.limit
+	if full == ch.throttled {
+		return
+	}
+	ch.throttled = full
+	for _, cs := range ch.consumers {
+		switch {
+		case !cs.limited:
+		case full:
+			_ = cs.from.Pause()
+		default:
+			_ = cs.from.Resume()
+		}
+	}
+}

@@ -1,0 +1,232 @@
+package amqpserver
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"log/slog"
+	"maps"
+	"math"
+	"strings"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// A queue is the broker's, with its declaration in RabbitMQ's terms.
+type queue struct {
+	*warren.Queue
+	declared xargs.Queue
+}
+
+func locked(r xargs.Resource) error {
+	return wire.ResourceLocked.Errorf("cannot obtain exclusive access to locked %v. It could be originally declared on "+
+		"another connection or the exclusive property value does not match that of the original declaration.", r)
+}
+
+// findQueue returns nil if there is none, and an error if it is another connection's.
+func (c *conn) findQueue(name string) (*queue, error) {
+	q, _ := c.vhost.Queue(name)
+	if q == nil || isReplyAddress(name) {
+		return nil, nil
+	}
+	cfg := q.Config()
+	if cfg.Owner != "" && cfg.Owner != c.info.ID {
+		return nil, locked(c.queueNamed(name))
+	}
+	return &queue{q, xargs.DescribeQueue(c.info.Vhost, name, cfg)}, nil
+}
+
+// readableQueue returns a queue that the user may take messages from.
+func (c *conn) readableQueue(r xargs.Resource) (*queue, error) {
+	if err := c.permit(access.Read, r); err != nil {
+		return nil, err
+	}
+	q, err := c.findQueue(r.Name)
+	if q == nil {
+		return nil, cmp.Or(err, notFound(r))
+	}
+	return q, nil
+}
+
+// gone words the error for a queue that was deleted while a method was using it.
+func gone(r xargs.Resource, err error) error {
+	if errors.Is(err, warren.ErrNotFound) {
+		return notFound(r)
+	}
+	return err
+}
+
+// queueMeant resolves an empty name, and passes on the error of decoding it.
+func (ch *channel) queueMeant(name string, err error) (xargs.Resource, error) {
+	if name = cmp.Or(name, ch.lastQueue); name == "" && err == nil {
+		err = wire.NotFound.Errorf("no previously declared queue")
+	}
+	return ch.queueNamed(name), err
+}
+
+func count32(n int) uint32 { return uint32(min(int64(n), math.MaxUint32)) }
+
+func (ch *channel) declareQueue(r *wire.Fields) error {
+	var passive, noWait bool
+	r.Uint16()
+	d := xargs.Queue{Vhost: ch.info.Vhost, Name: lineBreaks.Replace(r.Text())}
+	r.Bits(&passive, &d.Durable, &d.Exclusive, &d.AutoDelete, &noWait)
+	d.Arguments = r.Table()
+	var stats warren.QueueStats
+	err := r.End()
+	switch {
+	case err != nil:
+	case strings.HasPrefix(d.Name, replyTo):
+		if _, missing := ch.vhost.Queue(d.Name); missing != nil && d.Name != replyTo {
+			err = notFound(d.Resource())
+		}
+		stats.Consumers = 1
+	case passive:
+		stats, err = ch.inspectQueue(d.Resource())
+	default:
+		if err = nameQueue(&d); err != nil {
+			break
+		}
+		stats, err = ch.ensureQueue(d)
+		for try := 1; try < declareTries && raced(err); try++ {
+			stats, err = ch.ensureQueue(d)
+		}
+	}
+	if err != nil {
+		return gone(d.Resource(), err)
+	}
+	if ch.lastQueue = d.Name; !noWait {
+		ch.send(wire.QueueDeclareOK.Begin(nil, ch.id).Short(d.Name).Uint32(count32(stats.Ready)).Uint32(count32(stats.Consumers)).End())
+	}
+	return nil
+}
+
+func nameQueue(d *xargs.Queue) error {
+	if d.Name != "" {
+		return unreserved(d.Resource())
+	}
+	if d.Type() != xargs.Classic {
+		return wire.PreconditionFailed.Errorf("Cannot declare a server-named queue for type rabbit_%s_queue", d.Type())
+	}
+	d.Name = "amq.gen-" + rand.Text()
+	return nil
+}
+
+func (c *conn) inspectQueue(r xargs.Resource) (stats warren.QueueStats, err error) {
+	q, err := c.findQueue(r.Name)
+	if q == nil {
+		return stats, cmp.Or(err, notFound(r))
+	}
+	if err := q.Touch(c.ctx); err != nil {
+		return stats, err
+	}
+	return q.Stats(c.ctx)
+}
+
+func (c *conn) ensureQueue(d xargs.Queue) (stats warren.QueueStats, err error) {
+	if err := c.permit(access.Configure, d.Resource()); err != nil {
+		return stats, err
+	}
+	var cfg warren.QueueConfig
+	existing, err := c.findQueue(d.Name)
+	switch {
+	case err != nil:
+	case existing == nil:
+		exchange, present, bad := d.DeadLetterExchange()
+		if cfg, err = d.Config(); d.Exclusive {
+			cfg.Owner = c.info.ID
+		}
+		err = cmp.Or(c.permitForwarding(d.Resource(), exchange, present, bad), err)
+	case existing.declared.Exclusive != d.Exclusive:
+		err = locked(d.Resource())
+	default:
+		cfg, err = existing.Config(), d.Equivalent(existing.declared)
+	}
+	if err != nil {
+		return stats, err
+	}
+	// Even if it exists, since whoever made it may still be waiting for the disk.
+	q, err := c.vhost.DeclareQueue(c.ctx, d.Name, cfg)
+	if q != nil && d.Exclusive {
+		c.own(q)
+	}
+	if err != nil || existing == nil {
+		return stats, err
+	}
+	return q.Stats(c.ctx)
+}
+
+// own notes a queue to delete with the connection. Now and then it forgets those already deleted.
+func (c *conn) own(q *warren.Queue) {
+	if len(c.exclusive) >= c.sweepAt {
+		kept := map[string]*warren.Queue{}
+		maps.DeleteFunc(c.exclusive, func(name string, q *warren.Queue) bool {
+			present, _ := c.vhost.Queue(name)
+			return present != q
+		})
+		maps.Copy(kept, c.exclusive)
+		c.exclusive, c.sweepAt = kept, 2*len(kept)+16
+	}
+	c.exclusive[q.Name()] = q
+}
+
+func (c *conn) discard(q *warren.Queue) {
+	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+	defer cancel()
+	if _, err := q.Delete(ctx); err != nil && !errors.Is(err, warren.ErrNotFound) && !errors.Is(err, warren.ErrClosed) {
+		c.server.log(slog.LevelError, "cannot delete an exclusive queue", "connection", c.info.Name, "error", err)
+	}
+}
+
+func (ch *channel) purgeQueue(r *wire.Fields) error {
+	var noWait bool
+	r.Uint16()
+	name := r.Text()
+	r.Bits(&noWait)
+	what, err := ch.queueMeant(name, r.End())
+	if err != nil {
+		return err
+	}
+	q, err := ch.readableQueue(what)
+	if err != nil {
+		return err
+	}
+	n, err := q.Purge(ch.ctx)
+	return ch.answerCount(wire.QueuePurgeOK, noWait, n, gone(what, err))
+}
+
+func (ch *channel) answerCount(m wire.Method, noWait bool, n int, err error) error {
+	if err == nil && !noWait {
+		ch.send(m.Begin(nil, ch.id).Uint32(count32(n)).End())
+	}
+	return err
+}
+
+func (ch *channel) deleteQueue(r *wire.Fields) error {
+	var ifUnused, ifEmpty, noWait bool
+	r.Uint16()
+	name := r.Text()
+	r.Bits(&ifUnused, &ifEmpty, &noWait)
+	what, err := ch.queueMeant(name, r.End())
+	what.Name = lineBreaks.Replace(what.Name)
+	if err = cmp.Or(err, ch.permit(access.Configure, what)); err != nil {
+		return err
+	}
+	q, err := ch.findQueue(what.Name)
+	if q == nil {
+		return ch.answerCount(wire.QueueDeleteOK, noWait, 0, err)
+	}
+	if q.declared.Type() == xargs.Quorum && (ifUnused || ifEmpty) {
+		flag := "if-empty"
+		if ifUnused {
+			flag = "if-unused"
+		}
+		return wire.NotImplemented.Errorf("cannot delete %v. queue.delete operations with %s flag set are not supported by quorum queues", what, flag)
+	}
+	n, err := q.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
+	return ch.answerCount(wire.QueueDeleteOK, noWait, n, deletion(what, err))
+}

@@ -1,0 +1,49 @@
+package amqpserver
+
+import (
+	"crypto/rand"
+	"strings"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/wire"
+)
+
+// replyTo is the pseudo-queue of direct reply-to. Each consumer of it gets a temporary queue, so
+// that its address works from Go, in transactions and across a cluster like any other.
+const replyTo = "amq.rabbitmq.reply-to"
+
+// maxReplyBytes is how much waits for a requester that is not reading, before the oldest is dropped.
+const maxReplyBytes = 128 << 20
+
+func isReplyAddress(name string) bool { return strings.HasPrefix(name, replyTo+".") }
+
+func (ch *channel) consumeReplies(cs *consumer) error {
+	ch.mu.Lock()
+	taken := ch.reply != nil
+	ch.mu.Unlock()
+	switch {
+	case !cs.noAck:
+		return wire.PreconditionFailed.Errorf("reply consumer cannot acknowledge")
+	case taken:
+		return wire.PreconditionFailed.Errorf("reply consumer already set")
+	}
+	q, err := ch.vhost.DeclareQueue(ch.ctx, replyTo+"."+rand.Text(), warren.QueueConfig{
+		Temporary: true, AutoDelete: true, Owner: ch.info.ID,
+		MaxBytes: maxReplyBytes, Overflow: warren.DropOldest, DeadLetter: warren.DeadLetter{Discard: true},
+	})
+	if err != nil {
+		return err
+	}
+	ch.own(q)
+	return cs.subscribe(q, warren.ConsumerConfig{AutoAck: true, Prefetch: warren.Unlimited})
+}
+
+// replyAddress returns what takes the place of replyTo in a request.
+func (ch *channel) replyAddress() ([]byte, error) {
+	ch.mu.Lock()
+	defer ch.mu.Unlock()
+	if ch.reply == nil {
+		return nil, wire.PreconditionFailed.Errorf("fast reply consumer does not exist")
+	}
+	return []byte(ch.reply.queue.Name()), nil
+}
