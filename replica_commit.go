@@ -181,7 +181,7 @@ func (c *commit) replicateAtomically(ctx context.Context) error {
 		r := call.wait(ctx)
 		switch {
 		case errors.Is(r.Err, replicated.ErrNotHeld):
-			return h.fault(ErrSettled)
+			return h.notHeld()
 		case r.Err != nil:
 			return r.Err
 		case len(r.Refused) == 0:
@@ -208,11 +208,18 @@ func (c *commit) submitAtomically(h *host) (call, error) {
 	for _, s := range c.settles {
 		cmd := s.consumer.feed.translate(&machine.Command{Kind: machine.Settle, Tag: s.consumer.handed, Settlements: []machine.Settlement{s.Settlement}})
 		if len(cmd.Settlements) == 0 {
-			return call{}, h.fault(ErrSettled)
+			return call{}, h.notHeld()
 		}
 		request.Commands = append(request.Commands, cmd)
 	}
 	return h.replica.call(request), nil
+}
+
+func (h *host) notHeld() error {
+	if h.stream != nil {
+		return h.fault(ErrRevoked)
+	}
+	return h.fault(ErrSettled)
 }
 
 // markSettled tells the consumers of settlements that their group has applied.
@@ -221,6 +228,9 @@ func (c *commit) markSettled() {
 	for _, s := range c.settles {
 		if s.consumer.deadlines.remove(s.Tag); s.delivery != nil {
 			s.delivery.settled = true
+		}
+		if s.Outcome == machine.Nack && s.consumer.host.stream != nil {
+			s.consumer.withdraw(machine.Rewind)
 		}
 	}
 }

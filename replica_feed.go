@@ -121,6 +121,9 @@ func (f *feed) ask(ctx context.Context, cmd *machine.Command) (int, error) {
 // resubscribe carries on after the group has taken the consumer's node for lost, and requeued what it held.
 func (f *feed) resubscribe() {
 	c, h := f.consumer, f.replica.host
+	if h.stream != nil {
+		c.spec.Resume = f.id
+	}
 	h.mu.Lock()
 	f.register()
 	h.mu.Unlock()

@@ -20,6 +20,7 @@ type Reading struct {
 	Group      string // empty for a reader, whose progress is not stored
 	Partitions []int  // nil for all; a member of a group cannot choose
 	Start      Position
+	Resume     uint64 // a reader that was abandoned, whose place this one takes instead of Start
 }
 
 // A Position is a place in each of some partitions.
@@ -47,6 +48,7 @@ func (r *Reading) Code(c *codec.Codec) {
 	for i := range codec.Resize(c, &r.Partitions) {
 		codec.Int(c, &r.Partitions[i])
 	}
+	codec.Int(c, &r.Resume)
 	codec.Int(c, &r.Start.Anchor)
 	for i := range codec.Resize(c, &r.Start.At) {
 		codec.Int(c, &r.Start.At[i])

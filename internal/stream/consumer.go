@@ -2,15 +2,21 @@ package stream
 
 import (
 	"errors"
+	"fmt"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/warren/warren/internal/backlog"
+	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
 )
 
 // maxWindow bounds what a consumer without limits is assigned ahead of its user code.
 const maxWindow = 8192
+
+// keepAbandoned is how long a reader on a node that is cut off keeps its place.
+const keepAbandoned = 24 * time.Hour
 
 type cursor = backlog.Cursor
 
@@ -28,7 +34,8 @@ type consumer struct {
 	waiting          int64 // held deliveries after started
 	suspended        bool
 	cancelled        bool
-	wantedBack       bool // some of what it has fetched may no longer be its to start
+	wantedBack       bool  // some of what it has fetched may no longer be its to start
+	keptUntil        int64 // set for an abandoned reader, which is kept only for another to resume
 
 	behind bool // a partition of its own may have more for it; false only saves looking
 	woken  bool // its host has been told, and has not yet fetched everything
@@ -42,10 +49,17 @@ func (s *Stream) subscribe(id uint64, spec *machine.Spec) (err error) {
 		return machine.ErrUnsupported
 	}
 	g := s.groups[spec.Group]
-	if spec.Group == "" {
-		g, err = s.startGroup(&spec.Reading)
-	} else if g == nil {
+	switch old := s.consumers[spec.Resume]; {
+	case spec.Group != "" && g == nil:
 		err = machine.ErrNoGroup
+	case spec.Group != "":
+	case spec.Resume == 0:
+		g, err = s.startGroup(&spec.Reading)
+	case old == nil || old.keptUntil == 0:
+		err = fmt.Errorf("%w: the reader was cut off for more than %v", machine.ErrPosition, keepAbandoned)
+	default:
+		g = old.group
+		delete(s.consumers, old.id)
 	}
 	if err == nil {
 		c := &consumer{id: id, prefetch: int64(spec.Prefetch.Count), window: int64(min(spec.Window.Count, maxWindow)), priority: spec.Priority, group: g}
@@ -61,7 +75,7 @@ func (s *Stream) subscribe(id uint64, spec *machine.Spec) (err error) {
 
 func (s *Stream) applyToConsumer(cmd *machine.Command) error {
 	c := s.consumers[cmd.Consumer]
-	if c == nil {
+	if c == nil || c.keptUntil != 0 {
 		return machine.ErrNoConsumer
 	}
 	s.start(c, cmd.Tag)
@@ -90,8 +104,12 @@ func (s *Stream) applyToConsumer(cmd *machine.Command) error {
 			after(0, machine.Release)
 		}
 		after(0, machine.Nack)
-		delete(s.consumers, c.id)
-		s.leave(c)
+		if s.leave(c); cmd.Kind == machine.Abandon && c.group.name == "" {
+			c.keptUntil = clock.Add(s.Now, keepAbandoned)
+			s.WakeBy(c.keptUntil)
+		} else {
+			delete(s.consumers, c.id)
+		}
 	}
 	if moving {
 		s.handOver(c.group)
@@ -204,7 +222,7 @@ func (s *Stream) Holds(id, tag uint64) bool {
 // Fetch implements machine.Machine. It returns an error only with no deliveries.
 func (s *Stream) Fetch(dst []machine.Delivery, id, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
 	c := s.consumers[id]
-	if c == nil {
+	if c == nil || c.keptUntil != 0 {
 		return dst, machine.ErrNoConsumer
 	}
 	if c.wantedBack {
@@ -221,10 +239,9 @@ func (s *Stream) Fetch(dst []machine.Delivery, id, after uint64, limit machine.L
 			}
 			if err := s.read(p.part, &p.cursor, r.from, &e); err != nil {
 				if len(dst) > had {
-					c.woken = false
-					s.wake(c) // to hear of it
-					err = nil
+					return dst, nil // the next call finds the error again
 				}
+				c.woken = false
 				return dst, err
 			}
 			dst = append(dst, machine.Delivery{

@@ -85,6 +85,7 @@ func codeLayouts(c *codec.Codec, layouts *[]layout) {
 		codec.Int(c, &l.prefetch)
 		codec.Int(c, &l.window)
 		codec.Int(c, &l.priority)
+		codec.Int(c, &l.keptUntil)
 		codec.Int(c, &l.turn)
 		codec.Int(c, &l.lastTag)
 		codec.Int(c, &l.started)

@@ -163,6 +163,13 @@ func (s *Stream) tick() {
 	s.expire()
 	s.shrink()
 	s.WakeBy(s.crash.until)
+	for id, c := range s.consumers {
+		if c.keptUntil > s.Now {
+			s.WakeBy(c.keptUntil)
+		} else if c.keptUntil != 0 {
+			delete(s.consumers, id)
+		}
+	}
 	s.serveAll()
 }
 

@@ -273,6 +273,28 @@ func TestConsumerOfBatchesOutwaitsIsolation(t *testing.T) {
 	assert.Len(t, got, 4)
 }
 
+func TestAbandonedReaderKeepsItsPlaceForADay(t *testing.T) {
+	r := newRig(t, nil)
+	require.NoError(t, r.subscribe(1, 10, at(machine.Next)))
+	r.fill(3, 4)
+	got, _ := r.fetch(1)
+	r.ack(1, got[0])
+	require.NoError(t, r.do(machine.Command{Kind: machine.Abandon, Consumer: 1}))
+	r.fill(1, 4)
+	r.Replace()
+	_, err := r.fetch(1)
+	assert.ErrorIs(t, err, machine.ErrNoConsumer)
+	assert.Zero(t, r.Stats().Consumers)
+	require.NoError(t, r.subscribe(2, 10, machine.Reading{Resume: 1}))
+	ids, _ := r.drain(2)
+	assert.Equal(t, []int{1, 2, 3}, ids)
+
+	require.NoError(t, r.do(machine.Command{Kind: machine.Abandon, Consumer: 2}))
+	r.now += int64(keepAbandoned)
+	require.NoError(t, r.do(machine.Command{Kind: machine.Tick}))
+	assert.ErrorContains(t, r.subscribe(3, 10, machine.Reading{Resume: 2}), "cut off")
+}
+
 func TestSpansAgainstBits(t *testing.T) {
 	rng := rand.New(rand.NewPCG(1, 2))
 	var set spans
