@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/warren/warren/internal/clock"
+	"github.com/warren/warren/internal/envelope"
 	"github.com/warren/warren/internal/machine"
 )
 
@@ -98,7 +99,7 @@ type Consumer struct {
 	filledAt int64
 	fetched  uint64 // the last tag in a stride
 	handed   uint64 // the last tag given to user code
-	names    names
+	last     route  // of that delivery
 
 	pending   []machine.Settlement // not yet sent to the machine
 	cmd       machine.Command
@@ -210,16 +211,25 @@ func (c *Consumer) err() error {
 // Next waits for a message. The error is the context's, [ErrCanceled], [ErrClosed],
 // [ErrAckTimeout], [ErrStorage], or [ErrNotFound] if the queue has been deleted.
 func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
+	// This is inlined, so a delivery that the caller does not keep stays on the caller's stack.
+	return c.next(ctx, new(Delivery))
+}
+
+func (c *Consumer) next(ctx context.Context, d *Delivery) (*Delivery, error) {
 	c.mu.Lock()
 	if err := c.await(ctx, 0); err != nil {
 		c.mu.Unlock()
 		return nil, err
 	}
-	d := c.take()
-	route := c.names.of(d.Data)
+	from := c.take()
+	var v envelope.View
+	c.last.open(&v, from.Data)
+	route := c.last
 	c.passBaton()
 	c.mu.Unlock()
-	return c.deliver(&d, route), nil
+	d.consumer, d.settled = c, c.cfg.AutoAck
+	d.fill(c.host, &from, &v, route)
+	return d, nil
 }
 
 // NextBatch waits for a message, and returns it with those that are ready behind it, up to n in all.
@@ -235,7 +245,7 @@ func (c *Consumer) NextBatch(ctx context.Context, n int) ([]*Delivery, error) {
 	batch := make([]*Delivery, 0, min(n, len(c.buffer)-c.head))
 	for more := true; more; {
 		d := c.take()
-		if batch = append(batch, c.deliver(&d, c.names.of(d.Data))); len(batch) == n {
+		if batch = append(batch, c.deliver(&d, &c.last)); len(batch) == n {
 			break
 		}
 		more, _ = c.fill(machine.Limit{Count: n - len(batch), Bytes: readAheadBytes}, false)
@@ -374,8 +384,8 @@ func (c *Consumer) hand(tag uint64) {
 	}
 }
 
-func (c *Consumer) deliver(d *machine.Delivery, route route) *Delivery {
-	out := newDelivery(c.host, d, route)
+func (c *Consumer) deliver(d *machine.Delivery, last *route) *Delivery {
+	out := newDelivery(c.host, d, last)
 	out.consumer, out.settled = c, c.cfg.AutoAck
 	return out
 }

@@ -39,34 +39,35 @@ func (d *Delivery) Source() Destination {
 // A route is how a message came.
 type route struct{ exchange, key string }
 
-// names spares a consumer two allocations for each message that came the same way as the last.
-type names struct{ last route }
-
-func (n *names) of(data []byte) route {
-	var v envelope.View
-	if v.Open(data); string(v.Exchange) != n.last.exchange {
-		n.last.exchange = string(v.Exchange)
+// open splits an envelope and makes r its route. That allocates nothing if it came the same way as the last.
+func (r *route) open(v *envelope.View, data []byte) {
+	if v.Open(data); string(v.Exchange) != r.exchange {
+		r.exchange = string(v.Exchange)
 	}
-	if string(v.RoutingKey) != n.last.key {
-		n.last.key = string(v.RoutingKey)
+	if string(v.RoutingKey) != r.key {
+		r.key = string(v.RoutingKey)
 	}
-	return n.last
 }
 
 // minSharedBody is the least that is left in the block it was read in. Keeping a smaller body would pin too many others.
 const minSharedBody = 512
 
-func newDelivery(h *host, from *machine.Delivery, r route) *Delivery {
+func newDelivery(h *host, from *machine.Delivery, last *route) *Delivery {
+	var v envelope.View
+	last.open(&v, from.Data)
 	d := new(Delivery)
+	d.fill(h, from, &v, *last)
+	return d
+}
+
+func (d *Delivery) fill(h *host, from *machine.Delivery, v *envelope.View, r route) {
 	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
 	d.Partition, d.Offset, d.appended = int(from.Partition), from.Offset, from.Time
 	d.Exchange, d.RoutingKey = r.exchange, r.key
-	var v envelope.View
-	if v.Open(from.Data); from.Private && len(v.Body) >= minSharedBody {
+	if from.Private && len(v.Body) >= minSharedBody {
 		d.Body, v.Body = v.Body, nil
 	}
-	if deaths := d.setContent(&v); len(deaths) > 0 {
+	if deaths := d.setContent(v); len(deaths) > 0 {
 		d.Deaths = publicDeaths(deaths)
 	}
-	return d
 }

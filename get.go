@@ -26,7 +26,7 @@ func (q *Queue) Get(ctx context.Context) (*Delivery, error) {
 	if err != nil {
 		return nil, err
 	}
-	return c.deliver(&found[0], new(names).of(found[0].Data)), nil
+	return c.deliver(&found[0], new(route)), nil
 }
 
 // pull takes between one and count messages, and says how many remain ready.

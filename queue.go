@@ -234,9 +234,9 @@ func (q *Queue) Peek(ctx context.Context, n int) ([]*Delivery, error) {
 	q.flushAcks()
 	found, err := q.peek(ctx, machine.Limit{Count: n, Bytes: maxPeekBytes})
 	deliveries := make([]*Delivery, len(found))
-	var names names
+	var last route
 	for i := range found {
-		deliveries[i] = newDelivery(&q.host, &found[i], names.of(found[i].Data))
+		deliveries[i] = newDelivery(&q.host, &found[i], &last)
 	}
 	return deliveries, err
 }
