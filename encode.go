@@ -75,6 +75,9 @@ func (c *commit) addDraft(to *node, d *draft) error {
 	}
 	first := len(c.targets)
 	if c.targets = c.route(c.targets, to, &a); len(c.targets) == first {
+		if to.exchange != nil {
+			to.exchange.unroutable.Add(1)
+		}
 		return &unroutableError{to, d.key}
 	}
 	it := c.seal(d, first)

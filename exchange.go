@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 
 	"github.com/warren/warren/internal/match"
 	"github.com/warren/warren/internal/settings"
@@ -76,6 +77,8 @@ type Exchange struct {
 	node
 	cfg     *ExchangeConfig
 	builtin bool
+
+	unroutable atomic.Int64
 
 	// Guarded by the topology's lock.
 	table    match.Table[*node] // nil until the first binding
@@ -151,6 +154,15 @@ func (x *Exchange) Config() ExchangeConfig {
 	cfg.Arguments = cloneTable(cfg.Arguments)
 	return cfg
 }
+
+// ExchangeStats are an exchange's totals on this node since it started.
+type ExchangeStats struct {
+	// Unroutable counts the messages published to it that reached no queue, whether dropped or refused.
+	Unroutable int64
+}
+
+// Stats returns the present figures.
+func (x *Exchange) Stats() ExchangeStats { return ExchangeStats{Unroutable: x.unroutable.Load()} }
 
 // Delete removes the exchange and the bindings to and from it.
 func (x *Exchange) Delete(ctx context.Context, conditions ...Condition) error {

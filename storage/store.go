@@ -65,7 +65,14 @@ type Stats struct {
 	SegmentBytes    int64         // size of all segment files
 	Syncs           uint64        // times the journal was synced since Open
 	SyncTime        time.Duration // spent on that
+	// SyncsWithin[i] is how many of the syncs took at most [SyncBound](i).
+	SyncsWithin [syncBuckets]uint64
 }
+
+const syncBuckets = 16
+
+// SyncBound is the limit of [Stats.SyncsWithin][i]. The limits double, from 125 µs to about 4 s.
+func SyncBound(i int) time.Duration { return 125 * time.Microsecond << i }
 
 // A Store is an open folder. Its methods are safe for concurrent use, except
 // where they say otherwise.
@@ -95,7 +102,8 @@ type Store struct {
 
 	written, synced                         atomic.Uint64 // tickets
 	journalBytes, buffered, checkpointBytes atomic.Int64
-	syncs, syncTime                         atomic.Int64
+	syncTime                                atomic.Int64
+	syncs                                   [syncBuckets + 1]atomic.Uint64 // by how long they took
 
 	stop      chan struct{}
 	workers   sync.WaitGroup
@@ -209,14 +217,19 @@ func (s *Store) JournalBytes() int64 { return s.journalBytes.Load() }
 
 // Stats returns current figures. It takes no lock.
 func (s *Store) Stats() Stats {
-	return Stats{
+	stats := Stats{
 		JournalBytes:    s.journalBytes.Load(),
 		Buffered:        s.buffered.Load(),
 		CheckpointBytes: s.checkpointBytes.Load(),
 		SegmentBytes:    s.segments.bytes.Load(),
-		Syncs:           uint64(s.syncs.Load()),
 		SyncTime:        time.Duration(s.syncTime.Load()),
 	}
+	for i := range stats.SyncsWithin {
+		stats.Syncs += s.syncs[i].Load()
+		stats.SyncsWithin[i] = stats.Syncs
+	}
+	stats.Syncs += s.syncs[syncBuckets].Load()
+	return stats
 }
 
 // Close waits for a running Commit, syncs what was appended, runs the remaining

@@ -154,8 +154,12 @@ func (s *Store) leadAndUnlock() {
 		if err := s.journal.sync(work); err != nil {
 			_ = s.fail(err) // reported through the tickets
 		}
-		s.syncs.Add(1)
-		s.syncTime.Add(int64(time.Since(start)))
+		took, bucket := time.Since(start), 0
+		for bucket < syncBuckets && took > SyncBound(bucket) {
+			bucket++
+		}
+		s.syncs[bucket].Add(1)
+		s.syncTime.Add(int64(took))
 	}
 	work.close()
 
