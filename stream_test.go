@@ -125,7 +125,7 @@ func TestStreamPositions(t *testing.T) {
 			want string
 		}{
 			{warren.Position{}, "abcd"}, {warren.AtFirst(), "abcd"}, {warren.AtLast(), "d"}, {warren.AtNext(), ""},
-			{warren.AtOffset(1), "bcd"}, {warren.AtOffset(4), ""}, {warren.NearOffset(-1), "abcd"}, {warren.NearOffset(99), ""},
+			{warren.AtOffset(1), "bcd"}, {warren.AtOffset(4), ""}, {warren.AtOrAfter(-1), "abcd"}, {warren.AtOrAfter(99), ""},
 			{warren.AtTime(middle), "cd"}, {warren.AtTime(time.Time{}), "abcd"}, {warren.AtTime(middle.AddDate(1000, 0, 0)), ""},
 		} {
 			assert.Equal(t, c.want, strings.Join(f.replay(s.Reader(c.at)), ""), "case %d", i)

@@ -45,9 +45,9 @@ func AtOffset(offsets ...int64) Position {
 	return Position{anchor: machine.Offset, at: slices.Clone(offsets)}
 }
 
-// NearOffset is [AtOffset], except that an offset out of range stands for the first or the next message.
-func NearOffset(offsets ...int64) Position {
-	return Position{anchor: machine.NearOffset, at: slices.Clone(offsets)}
+// AtOrAfter is [AtOffset], except that it skips what retention has removed, and that a reader waits for an offset still to come.
+func AtOrAfter(offsets ...int64) Position {
+	return Position{anchor: machine.OrAfter, at: slices.Clone(offsets)}
 }
 
 // AtTime is the first message that arrived at or after t, or else the next to arrive.
@@ -89,7 +89,7 @@ func (r *Reader) Work(ctx context.Context, cfg WorkConfig, handler Handler) erro
 			partitions = append(partitions, i)
 		}
 	}
-	byOffset := whole.Start.Anchor == machine.Offset || whole.Start.Anchor == machine.NearOffset
+	byOffset := whole.Start.Anchor == machine.Offset || whole.Start.Anchor == machine.OrAfter
 	shares := make([]machine.Reading, min(max(cfg.Concurrency, 1), len(partitions)))
 	if byOffset && len(whole.Start.At) != len(partitions) || len(slices.Compact(slices.Sorted(slices.Values(partitions)))) != len(partitions) {
 		return r.stream.workEach(ctx, cfg, handler, []machine.Reading{whole}) // which says what is wrong

@@ -59,7 +59,7 @@ func (ch *channel) settle(outcome warren.Outcome, tag uint64, multiple bool, tx 
 
 func (c *conn) passSettlements() {
 	for _, cs := range c.settling {
-		_ = cs.from.Settle(c.outcome, cs.settled...) // it fails only if the messages have gone with their queue
+		_ = cs.from.Settle(cs.meant(c.outcome), cs.settled...) // it fails only if the messages have gone with their queue
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -1,9 +1,9 @@
 package amqpserver_test
 
 import (
-	"strings"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -27,12 +27,10 @@ func TestConformance(t *testing.T) {
 		"disk":   func(t *testing.T) *warren.Broker { return openBroker(t, t.TempDir(), warren.Config{}) },
 	} {
 		for _, trial := range trials {
-			if strings.HasPrefix(trial.Name(), "stream-") {
-				continue
-			}
 			t.Run(storage+"/"+trial.Name(), func(t *testing.T) {
 				t.Parallel()
 				synctest.Test(t, func(t *testing.T) {
+					time.Sleep(20 * 365 * 24 * time.Hour) // fake time begins in 2000, and scenarios take 2001 for the past
 					r := newRig(t, &amqpserver.Server{Broker: open(t)})
 					require.NoError(t, trial.Run(conformance.Config{URL: guestURL, Dial: r.net.Dial}))
 				})

@@ -2,6 +2,7 @@ package amqpserver
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"errors"
 	"log/slog"
@@ -20,16 +21,17 @@ const maxGetters = 64
 // of its basic.gets.
 type consumer struct {
 	source
-	ch       *channel
-	tag      string
-	serial   uint64
-	queue    *warren.Queue
-	from     *warren.Consumer
-	prefetch int
-	timeout  time.Duration // for acknowledgements
-	noAck    bool
-	limited  bool // the channel's global prefetch holds it back
-	counts   bool // its deliveries carry x-delivery-count
+	ch         *channel
+	tag        string
+	serial     uint64
+	replies    *warren.Queue // of a direct reply-to
+	from       *warren.Consumer
+	prefetch   int
+	timeout    time.Duration // for acknowledgements
+	noAck      bool
+	limited    bool // the channel's global prefetch holds it back
+	counts     bool // its deliveries carry x-delivery-count
+	partitions int  // of its stream; 0 for a queue
 
 	settled []uint64 // tags that the reader has yet to pass on
 
@@ -46,12 +48,12 @@ func (ch *channel) newConsumer(tag string) *consumer {
 	return cs
 }
 
-func (cs *consumer) subscribe(q *warren.Queue, cfg warren.ConsumerConfig) (err error) {
+func (cs *consumer) subscribe(consume func(context.Context, warren.ConsumerConfig) (*warren.Consumer, error), cfg warren.ConsumerConfig) (err error) {
 	ch := cs.ch
 	if !cfg.OnDemand {
 		cfg.Notify = func() { ch.notify(&cs.source) }
 	}
-	if cs.from, err = q.Consume(ch.ctx, cfg); err != nil {
+	if cs.from, err = consume(ch.ctx, cfg); err != nil {
 		return err
 	}
 	ch.mu.Lock()
@@ -59,7 +61,7 @@ func (cs *consumer) subscribe(q *warren.Queue, cfg warren.ConsumerConfig) (err e
 	if ch.sources == nil {
 		ch.sources = map[*consumer]struct{}{}
 	}
-	cs.queue, ch.sources[cs] = q, struct{}{}
+	ch.sources[cs] = struct{}{}
 	return nil
 }
 
@@ -121,6 +123,9 @@ func (ch *channel) consumeQueue(cs *consumer, what xargs.Resource, exclusive boo
 	if err != nil {
 		return err
 	}
+	if q.stream != nil {
+		return ch.consumeStream(cs, q, args)
+	}
 	priority, err := q.declared.ConsumerPriority(args)
 	if err != nil {
 		return err
@@ -136,7 +141,7 @@ func (ch *channel) consumeQueue(cs *consumer, what xargs.Resource, exclusive boo
 	}
 	cs.adopt(q.declared)
 	cs.prefetch = ch.prefetch
-	err = cs.subscribe(q.Queue, warren.ConsumerConfig{Prefetch: cs.credit(), AutoAck: cs.noAck, Priority: priority, Exclusive: exclusive})
+	err = cs.subscribe(q.Consume, warren.ConsumerConfig{Prefetch: cs.credit(), AutoAck: cs.noAck, Priority: priority, Exclusive: exclusive})
 	if errors.Is(err, warren.ErrExclusive) {
 		return inUse
 	}
@@ -237,6 +242,9 @@ func (ch *channel) getter(what xargs.Resource) (*consumer, error) {
 	if err != nil {
 		return nil, err
 	}
+	if q.stream != nil {
+		return nil, notForStreams("basic.get", what)
+	}
 	if q.declared.Type() == xargs.Quorum && q.declared.Arguments["x-single-active-consumer"] == true {
 		return nil, wire.ResourceLocked.Errorf(`cannot obtain access to locked %v. basic.get operations are not supported by <<"quorum">> queues with single active consumer`, what)
 	}
@@ -250,7 +258,7 @@ func (ch *channel) getter(what xargs.Resource) (*consumer, error) {
 	}
 	cs := ch.newConsumer("")
 	cs.adopt(q.declared)
-	if err := cs.subscribe(q.Queue, warren.ConsumerConfig{OnDemand: true, Prefetch: warren.Unlimited}); err != nil {
+	if err := cs.subscribe(q.Consume, warren.ConsumerConfig{OnDemand: true, Prefetch: warren.Unlimited}); err != nil {
 		return nil, err
 	}
 	ch.getters[what.Name] = cs

@@ -6,6 +6,7 @@ import (
 	"github.com/warren/warren"
 	"github.com/warren/warren/internal/field"
 	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
 )
 
 const (
@@ -67,13 +68,19 @@ func (cs *consumer) describe(method wire.Builder, d *warren.RawDelivery, noAck b
 // properties returns d's, with the headers that say what only the queue knows.
 func (cs *consumer) properties(d *warren.RawDelivery) []byte {
 	counted := cs.counts && d.Attempt > 1
-	if !counted && len(d.OrderingKey) == 0 {
+	if !counted && cs.partitions == 0 && len(d.OrderingKey) == 0 {
 		return d.Properties
 	}
 	var p field.Properties
 	_ = p.Parse(d.Properties) // checked when it was published
 	if counted {
 		setHeader(&p, "x-delivery-count", int64(d.Attempt-1))
+	}
+	if cs.partitions > 0 {
+		setHeader(&p, xargs.OffsetKey, d.Offset)
+	}
+	if cs.partitions > 1 {
+		setHeader(&p, xargs.PartitionKey, int64(d.Partition))
 	}
 	if _, present := field.Lookup(p.Headers, orderingKeyHeader); !present && len(d.OrderingKey) > 0 {
 		setHeader(&p, orderingKeyHeader, string(d.OrderingKey))

@@ -209,5 +209,8 @@ func (c *conn) findDestination(r xargs.Resource) (warren.Destination, error) {
 	if q == nil || err != nil {
 		return nil, err
 	}
+	if q.stream != nil {
+		return q.stream, nil
+	}
 	return q.Queue, nil
 }

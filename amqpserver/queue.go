@@ -19,6 +19,7 @@ import (
 // A queue is the broker's, with its declaration in RabbitMQ's terms.
 type queue struct {
 	*warren.Queue
+	stream   *warren.Stream // in place of Queue
 	declared xargs.Queue
 }
 
@@ -29,6 +30,9 @@ func locked(r xargs.Resource) error {
 
 // findQueue returns nil if there is none, and an error if it is another connection's.
 func (c *conn) findQueue(name string) (*queue, error) {
+	if s, _ := c.vhost.Stream(name); s != nil {
+		return &queue{stream: s, declared: xargs.DescribeStream(c.info.Vhost, name, s.Config())}, nil
+	}
 	q, _ := c.vhost.Queue(name)
 	if q == nil || isReplyAddress(name) {
 		return nil, nil
@@ -37,7 +41,7 @@ func (c *conn) findQueue(name string) (*queue, error) {
 	if cfg.Owner != "" && cfg.Owner != c.info.ID {
 		return nil, locked(c.queueNamed(name))
 	}
-	return &queue{q, xargs.DescribeQueue(c.info.Vhost, name, cfg)}, nil
+	return &queue{Queue: q, declared: xargs.DescribeQueue(c.info.Vhost, name, cfg)}, nil
 }
 
 // readableQueue returns a queue that the user may take messages from.
@@ -121,6 +125,9 @@ func (c *conn) inspectQueue(r xargs.Resource) (stats warren.QueueStats, err erro
 	if q == nil {
 		return stats, cmp.Or(err, notFound(r))
 	}
+	if q.stream != nil {
+		return c.inspectStream(q.stream)
+	}
 	if err := q.Touch(c.ctx); err != nil {
 		return stats, err
 	}
@@ -135,6 +142,8 @@ func (c *conn) ensureQueue(d xargs.Queue) (stats warren.QueueStats, err error) {
 	existing, err := c.findQueue(d.Name)
 	switch {
 	case err != nil:
+	case existing == nil && d.Type() == xargs.Stream:
+		return c.ensureStream(d, nil)
 	case existing == nil:
 		exchange, present, bad := d.DeadLetterExchange()
 		if cfg, err = d.Config(); d.Exclusive {
@@ -143,6 +152,10 @@ func (c *conn) ensureQueue(d xargs.Queue) (stats warren.QueueStats, err error) {
 		err = cmp.Or(c.permitForwarding(d.Resource(), exchange, present, bad), err)
 	case existing.declared.Exclusive != d.Exclusive:
 		err = locked(d.Resource())
+	case existing.stream != nil:
+		if err = d.Equivalent(existing.declared); err == nil {
+			return c.ensureStream(d, existing)
+		}
 	default:
 		cfg, err = existing.Config(), d.Equivalent(existing.declared)
 	}
@@ -195,6 +208,9 @@ func (ch *channel) purgeQueue(r *wire.Fields) error {
 	if err != nil {
 		return err
 	}
+	if q.stream != nil {
+		return notForStreams("queue.purge", what)
+	}
 	n, err := q.Purge(ch.ctx)
 	return ch.answerCount(wire.QueuePurgeOK, noWait, n, gone(what, err))
 }
@@ -227,6 +243,11 @@ func (ch *channel) deleteQueue(r *wire.Fields) error {
 		}
 		return wire.NotImplemented.Errorf("cannot delete %v. queue.delete operations with %s flag set are not supported by quorum queues", what, flag)
 	}
-	n, err := q.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
+	var n int
+	if q.stream != nil {
+		n, err = q.stream.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
+	} else {
+		n, err = q.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
+	}
 	return ch.answerCount(wire.QueueDeleteOK, noWait, n, deletion(what, err))
 }

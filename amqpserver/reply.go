@@ -35,7 +35,8 @@ func (ch *channel) consumeReplies(cs *consumer) error {
 		return err
 	}
 	ch.own(q)
-	return cs.subscribe(q, warren.ConsumerConfig{AutoAck: true, Prefetch: warren.Unlimited})
+	cs.replies = q
+	return cs.subscribe(q.Consume, warren.ConsumerConfig{AutoAck: true, Prefetch: warren.Unlimited})
 }
 
 // replyAddress returns what takes the place of replyTo in a request.
@@ -45,5 +46,5 @@ func (ch *channel) replyAddress() ([]byte, error) {
 	if ch.reply == nil {
 		return nil, wire.PreconditionFailed.Errorf("fast reply consumer does not exist")
 	}
-	return []byte(ch.reply.queue.Name()), nil
+	return []byte(ch.reply.replies.Name()), nil
 }

@@ -45,7 +45,7 @@ func (ch *channel) commit() error {
 	tx := ch.tx
 	defer ch.endTransaction()
 	for i, u := range tx.settled {
-		ch.batch.Settle(u.from.from, tx.outcomes[i], u.inner)
+		ch.batch.Settle(u.from.from, u.from.meant(tx.outcomes[i]), u.inner)
 	}
 	stored := make(chan error, 1)
 	ch.batch.Flush(ch.ctx, func(err error) { stored <- err })

@@ -37,7 +37,7 @@ const (
 	Last
 	Next
 	Offset
-	NearOffset // as Offset, but held within what the partition has
+	OrAfter // as Offset, but it may be gone, or for a reader still to come
 	Time
 	Retained // as First, for a group that retention has overtaken; otherwise where it is
 )

@@ -175,7 +175,7 @@ func (s *Stream) assign(p *progress, limit int64) int64 {
 		return 0
 	}
 	r := run{span: p.todo[0], tag: c.lastTag + 1, of: p, redelivered: p.todo[0].from < p.seen}
-	if r.to = min(r.to, p.part.end, r.from+limit); r.redelivered {
+	if r.to = min(r.to, p.part.end, r.from+min(limit, maxWindow)); r.redelivered {
 		r.to = min(r.to, p.seen)
 	}
 	if r.size() <= 0 || c != p.heir || !s.crash.admit(s, c, &r) {

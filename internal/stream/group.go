@@ -50,7 +50,7 @@ func (s *Stream) locate(r *machine.Reading) (partitions []int, offsets []int64, 
 		return nil, nil, err
 	}
 	anchor, at := r.Start.Anchor, r.Start.At
-	if (anchor == machine.Offset || anchor == machine.NearOffset) && len(at) != len(partitions) || anchor == machine.Time && len(at) != 1 {
+	if (anchor == machine.Offset || anchor == machine.OrAfter) && len(at) != len(partitions) || anchor == machine.Time && len(at) != 1 {
 		return nil, nil, fmt.Errorf("%w: %d offsets for %d partitions", machine.ErrPosition, len(at), len(partitions))
 	}
 	for n, i := range partitions {
@@ -61,16 +61,15 @@ func (s *Stream) locate(r *machine.Reading) (partitions []int, offsets []int64, 
 			offset = max(p.end-1, offset)
 		case machine.Next:
 			offset = p.end
-		case machine.NearOffset:
-			offset = min(max(at[n], offset), p.end)
-		case machine.Offset:
-			if at[n] < 0 || at[n] > p.end {
+		case machine.Offset, machine.OrAfter:
+			exact := anchor == machine.Offset
+			if at[n] < 0 && exact || at[n] > p.end && (exact || r.Group != "") {
 				return nil, nil, fmt.Errorf("%w: offset %d of partition %d, whose next is %d", machine.ErrPosition, at[n], i, p.end)
 			}
-			if at[n] < offset {
+			if at[n] < offset && exact {
 				return nil, nil, machine.Overtaken(i, at[n], offset)
 			}
-			offset = at[n]
+			offset = min(max(at[n], offset), maxOffset)
 		case machine.Time:
 			if offset = int64(s.Backlog.Find(p.lane, at[0])) - 1; offset < 0 {
 				offset = p.end

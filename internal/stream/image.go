@@ -181,7 +181,7 @@ func (d *loader) note(n backlog.Note) error {
 
 func (f *fact) valid(partitions int) bool {
 	return f.partition >= 0 && f.partition < partitions && f.from >= 0 && f.to >= 0 &&
-		(f.kind == delayed || f.to < 1<<62) && (f.kind != started || f.size() <= maxOut)
+		(f.kind == delayed || f.to <= maxOffset) && (f.kind != started || f.size() <= maxOut)
 }
 
 // learn skips facts of an unknown group, since a salvaged journal has gaps.

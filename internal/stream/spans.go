@@ -8,6 +8,9 @@ import (
 	"github.com/warren/warren/internal/codec"
 )
 
+// maxOffset is beyond any stream, and leaves room to add to it.
+const maxOffset = 1 << 62
+
 // A span is the offsets from one up to, but not including, another.
 type span struct{ from, to int64 }
 

@@ -36,6 +36,7 @@ var queueArguments = map[string][]string{
 		"x-single-active-consumer", "x-queue-type", "x-quorum-initial-group-size", "x-delivery-limit",
 		"x-message-ttl", "x-queue-leader-locator", "x-message-deduplication",
 	},
+	Stream: streamArguments,
 }
 
 // queueRules has every argument that some type takes. RabbitMQ ignores any other.
@@ -56,7 +57,8 @@ var queueRules = []rule{
 	{"x-single-active-consumer", is[bool]},
 	{"x-quorum-initial-group-size", positive},
 	{"x-delivery-limit", integer},
-	{"x-max-age", is[string]},
+	{"x-max-age", age},
+	{partitionsArgument, positive},
 	{"x-stream-max-segment-size-bytes", count},
 	{"x-initial-cluster-size", positive},
 	{"x-queue-master-locator", anything},
@@ -168,6 +170,9 @@ func (q Queue) Config() (warren.QueueConfig, error) {
 	if err := q.Check(); err != nil {
 		return warren.QueueConfig{}, err
 	}
+	if q.Type() == Stream {
+		return warren.QueueConfig{}, q.Resource().invalid("x-queue-type", "a stream is not a queue")
+	}
 	args := q.Arguments
 	maxPriority, _ := Int(args["x-max-priority"])
 	cfg := warren.QueueConfig{
@@ -190,15 +195,29 @@ func (q Queue) Config() (warren.QueueConfig, error) {
 			Exchange: cmp.Or(exchange, warren.DefaultExchange), RoutingKey: key, EmptyRoutingKey: hasKey && key == "", AtMostOnce: true,
 		}
 	}
-	if args["x-message-deduplication"] == true {
-		cfg.Deduplication = warren.Deduplication{
-			Window: cmp.Or(amount(args, "x-cache-ttl", time.Millisecond), defaultWindow), MaxIDs: amount(args, "x-cache-size", 1),
-		}
-	}
+	cfg.Deduplication = deduplication(args)
 	if q.Type() == Quorum {
 		makeQuorum(&cfg)
 	}
 	return cfg, nil
+}
+
+func deduplication(args map[string]any) warren.Deduplication {
+	if args["x-message-deduplication"] != true {
+		return warren.Deduplication{}
+	}
+	return warren.Deduplication{
+		Window: cmp.Or(amount(args, "x-cache-ttl", time.Millisecond), defaultWindow), MaxIDs: amount(args, "x-cache-size", 1),
+	}
+}
+
+func describeDeduplication(args map[string]any, d warren.Deduplication) {
+	if d.Window > 0 {
+		args["x-message-deduplication"], args["x-cache-ttl"] = true, (d.Window-1).Milliseconds()+1
+	}
+	if d.Window > 0 && d.MaxIDs != 0 && d.MaxIDs != warren.Unlimited {
+		args["x-cache-size"] = int64(d.MaxIDs)
+	}
 }
 
 func makeQuorum(cfg *warren.QueueConfig) {
@@ -254,11 +273,7 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 		args["x-dead-letter-exchange"] = exchangeName(dl.Exchange)
 		set("x-dead-letter-routing-key", dl.Queue+dl.RoutingKey, dl.Queue+dl.RoutingKey != "" || dl.EmptyRoutingKey)
 	}
-	if d := cfg.Deduplication; d.Window > 0 {
-		args["x-message-deduplication"] = true
-		duration("x-cache-ttl", d.Window)
-		limit("x-cache-size", int64(d.MaxIDs))
-	}
+	describeDeduplication(args, cfg.Deduplication)
 	maps.Copy(args, cfg.Arguments)
 	q.Arguments = args
 	return q
@@ -288,7 +303,7 @@ func (q Queue) ConsumerPriority(args map[string]any) (int, error) {
 	if err := q.Resource().check(args, []rule{{"x-priority", integer}}); err != nil {
 		return 0, err
 	}
-	for _, key := range []string{"x-stream-offset", "x-stream-filter", "x-stream-match-unfiltered"} {
+	for _, key := range []string{OffsetKey, "x-stream-filter", "x-stream-match-unfiltered"} {
 		if _, present := args[key]; present {
 			return 0, q.Resource().ofAnotherType(key, q.Type())
 		}
