@@ -188,6 +188,9 @@ type fact struct {
 
 func (s *step) fact() fact {
 	f := fact{op: s.Op, id: s.ID, name: s.Vhost + "\x00" + s.Name}
+	if len(s.Policies) > 0 {
+		f.name += s.Policies[0].Name
+	}
 	if s.Binding != nil {
 		f.binding = s.Binding.identity(s.To)
 	}
@@ -199,6 +202,10 @@ func (s *step) undo() *step {
 	switch s.Op {
 	case opAddVhost:
 		return &step{Op: opDropVhost, Vhost: s.Name}
+	case opSetVhost:
+		return &step{Op: opSetVhost, Vhost: s.Vhost}
+	case opSetPolicies:
+		return &step{Op: opSetPolicies, Vhost: s.Vhost, Name: s.Policies[0].Name}
 	case opBind:
 		return &step{Op: opUnbind, ID: s.ID, To: s.To, Binding: s.Binding}
 	default:

@@ -50,6 +50,8 @@ type rules struct {
 
 func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored bool) {
 	h.node = node{vhost: v, name: s.Name, id: s.ID, kind: kind, handle: handle, stored: stored, host: h}
+	h.adopt(v.policies)
+	h.setRules()
 	h.durable = stored && v.broker.journalled()
 	h.fx.ID, h.timer.Fire = s.ID, h.tick
 	if v.broker.cluster == nil {

@@ -24,6 +24,7 @@ type node struct {
 	gone   atomic.Bool
 	// stored says that it outlives a restart of a durable broker.
 	stored bool
+	policy atomic.Pointer[policy] // changes under the topology's lock
 
 	// One of these is set.
 	exchange *Exchange

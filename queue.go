@@ -125,7 +125,7 @@ func (v *Vhost) addQueue(s *step) {
 func (q *Queue) set(s *step) {
 	q.implicit = s.Implicit
 	q.declared.Store(s.Queue)
-	q.rules.Store(s.Queue.withDefaults().rules())
+	q.setRules()
 }
 
 // newMachine returns an empty machine of the host's kind.

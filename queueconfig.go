@@ -149,6 +149,7 @@ type Quirks struct {
 	EagerFailover bool
 	// EmptyWhenUnacked lets [IfEmpty] overlook unacknowledged messages.
 	EmptyWhenUnacked bool
+	Policies         PolicyQuirks
 }
 
 func (c *QueueConfig) check() error {

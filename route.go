@@ -46,8 +46,8 @@ func (r *router) route(dst []*host, n *node, a *address) []*host {
 				r.visit(m.exchange)
 			}
 		}
-		if len(r.matched) == 0 && x.cfg.Alternate != "" {
-			r.visit(v.exchangeNamed(x.cfg.Alternate))
+		if len(r.matched) == 0 && x.alternate() != "" {
+			r.visit(v.exchangeNamed(x.alternate()))
 		}
 	}
 	v.broker.mu.RUnlock()

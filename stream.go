@@ -156,7 +156,7 @@ func (v *Vhost) addStream(from *step) {
 
 func (s *Stream) set(from *step) {
 	s.declared.Store(from.Stream)
-	s.rules.Store(from.Stream.withDefaults().rules())
+	s.setRules()
 }
 
 // Stream returns the stream of that name, or [ErrNotFound].

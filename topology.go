@@ -34,6 +34,8 @@ const (
 	opUnbind
 	opReading // the queue may have deliveries that a crash would leave unrecorded
 	opSweep   // only as a request: delete the transient queues of the node Name
+	opSetVhost
+	opSetPolicies // remove the policy Name, and set Policies
 )
 
 // A step is a change of topology: first as a request, and then as each of the
@@ -51,6 +53,9 @@ type step struct {
 	Queue    *QueueConfig
 	Stream   *StreamConfig // in place of Queue
 	Binding  *Binding
+
+	VhostConfig VhostConfig
+	Policies    []Policy
 
 	Ensure            bool // change the queue if it exists
 	Implicit          bool // the queue is made for dead letters, and its first declaration may differ
@@ -141,6 +146,10 @@ func (e *edit) decide(s *step) error {
 	case opDropVhost:
 		e.take(s, true)
 		return nil
+	case opSetVhost:
+		return e.configureVhost(v, s)
+	case opSetPolicies:
+		return e.setPolicies(v, s)
 	case opAddExchange:
 		return e.declareExchange(v, s)
 	case opAddQueue:
@@ -247,7 +256,11 @@ func (b *Broker) perform(s *step) error {
 		v.addQueue(s)
 	case s.Op == opAddQueue && v != nil && n == nil && s.Stream != nil && s.Stream.check() == nil && v.hosts[s.Name] == nil:
 		v.addStream(s)
-	case s.Op < opAddVhost || s.Op > opReading:
+	case s.Op == opSetVhost && v != nil:
+		v.cfg = s.VhostConfig
+	case s.Op == opSetPolicies && v != nil:
+		return v.setPolicies(s)
+	case s.Op < opAddVhost || s.Op == opSweep || s.Op > opSetPolicies:
 		return codec.ErrMalformed
 	case n == nil:
 	case s.Op == opDrop:
@@ -310,7 +323,7 @@ func compareHosts(a, b *host) int { return cmp.Compare(a.id, b.id) }
 func (t *topology) describe(all bool) []*step {
 	var steps, bindings []*step
 	for _, v := range t.vhosts {
-		steps = append(steps, &step{Op: opAddVhost, Name: v.name, ID: v.id})
+		steps = v.describe(steps)
 	}
 	for _, n := range t.nodes {
 		switch x := n.exchange; {

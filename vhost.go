@@ -3,6 +3,7 @@ package warren
 import (
 	"context"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -18,8 +19,18 @@ type Vhost struct {
 	// Guarded by the topology's lock.
 	exchanges map[string]*Exchange
 	hosts     map[string]*host
+	cfg       VhostConfig
+	policies  []*policy // the highest in rank first
 
 	replies replies
+}
+
+// VhostConfig is kept for front ends, and means nothing to the broker.
+type VhostConfig struct {
+	Description string
+	Tags        []string
+	// DefaultQueueType is "classic", "quorum" or "stream", for AMQP declarations that name no type.
+	DefaultQueueType string
 }
 
 const defaultVhost = "/"
@@ -67,6 +78,45 @@ func sortByName[T interface{ Name() string }](all []T) []T {
 
 // Name returns the vhost's name.
 func (v *Vhost) Name() string { return v.name }
+
+// Config returns what was last given to Configure.
+func (v *Vhost) Config() VhostConfig {
+	v.broker.mu.RLock()
+	defer v.broker.mu.RUnlock()
+	cfg := v.cfg
+	cfg.Tags = slices.Clone(cfg.Tags)
+	return cfg
+}
+
+// Configure replaces the vhost's settings.
+func (v *Vhost) Configure(ctx context.Context, cfg VhostConfig) error {
+	if !slices.Contains([]string{"", "classic", "quorum", "stream"}, cfg.DefaultQueueType) {
+		return fault("vhost", v.name, invalid("DefaultQueueType %q is unknown", cfg.DefaultQueueType))
+	}
+	cfg.Tags = append([]string(nil), cfg.Tags...)
+	_, err := v.change(ctx, &step{Op: opSetVhost, VhostConfig: cfg})
+	return err
+}
+
+func (e *edit) configureVhost(v *Vhost, s *step) error {
+	if reflect.DeepEqual(v.cfg, s.VhostConfig) {
+		return nil
+	}
+	err := e.writable(true)
+	if err == nil {
+		e.take(s, true)
+	}
+	return err
+}
+
+// describe appends the steps that make the vhost, with one for each policy.
+func (v *Vhost) describe(steps []*step) []*step {
+	steps = append(steps, &step{Op: opAddVhost, Name: v.name, ID: v.id}, &step{Op: opSetVhost, Vhost: v.name, VhostConfig: v.cfg})
+	for _, p := range v.policies {
+		steps = append(steps, &step{Op: opSetPolicies, Vhost: v.name, Policies: []Policy{p.Policy}})
+	}
+	return steps
+}
 
 // Delete removes the vhost with all its exchanges, queues and messages. The default vhost cannot be deleted.
 func (v *Vhost) Delete(ctx context.Context) error {

@@ -183,6 +183,11 @@ func (q Queue) Config() (warren.QueueConfig, error) {
 		MaxAttempts: warren.Unlimited, DeadLetter: warren.DeadLetter{Discard: true}, Arguments: args,
 		Quirks: warren.Quirks{HeadOnly: true, EagerFailover: true, EmptyWhenUnacked: true, KeepActive: true},
 	}
+	strategy := args["x-dead-letter-strategy"]
+	cfg.Quirks.Policies = warren.PolicyQuirks{
+		On: true, Overflow: args["x-overflow"] != nil, MaxAttempts: args["x-delivery-limit"] != nil,
+		AtMostOnce: strategy == "at-most-once", AtLeastOnce: strategy == "at-least-once",
+	}
 	switch args["x-overflow"] {
 	case "reject-publish":
 		cfg.Overflow = warren.Refuse

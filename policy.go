@@ -1,0 +1,318 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/warren/warren/internal/pattern"
+)
+
+// A Policy gives settings to the queues, streams and exchanges of a vhost whose names match,
+// present and future. Each follows one policy: of those that match, the one with the
+// highest Priority, and among equals the first by name.
+//
+// A policy changes the settings in force, which Effective returns. It does not
+// change those declared, which Config returns and a second declaration must repeat.
+// A setting left at zero is not part of the policy; see [None].
+type Policy struct {
+	Name string
+	// Pattern must match somewhere in the name. It has the syntax of package regexp,
+	// with lookahead and lookbehind, as in `^(?!amq\.)`. The empty pattern matches all.
+	Pattern string
+	// ApplyTo is what the policy is for; zero is everything. Except is taken away from that.
+	ApplyTo, Except Scope
+	Priority        int
+
+	// Of each of these limits and the queue's own, the lower holds.
+	TTL, ExpireUnused time.Duration
+	MaxLength         int
+	MaxAttempts       int
+	// MaxBytes is such a limit for a queue. For a stream, it and MaxAge replace the stream's own.
+	MaxBytes int64
+	MaxAge   time.Duration
+
+	// Overflow is for the queues that have left theirs at the default.
+	Overflow *Overflow
+	// DeadLetter's target is for the queues that name none, and its routing key for those that set none.
+	DeadLetter DeadLetter
+	// AtLeastOnce undoes the DeadLetter.AtMostOnce that quorum queues have by default over AMQP,
+	// if their Overflow is Refuse.
+	AtLeastOnce bool
+	// Alternate is for the exchanges that have none.
+	Alternate string
+
+	// Arguments are kept for front ends, and mean nothing to the broker.
+	Arguments map[string]any
+}
+
+// A Scope is a set of the kinds of things that a policy can apply to.
+type Scope uint8
+
+// The kinds, to be joined with |.
+const (
+	ClassicQueues Scope = 1 << iota
+	QuorumQueues
+	Streams
+	Exchanges
+
+	anyScope = ClassicQueues | QuorumQueues | Streams | Exchanges
+)
+
+// PolicyQuirks make a queue weigh a policy as RabbitMQ's queues of its Type do: a quorum
+// queue takes the policy's Overflow over its own, and a classic queue's dead letters go at most once.
+type PolicyQuirks struct {
+	On bool
+	// These say that the client chose the setting. Otherwise it holds RabbitMQ's default, which a policy replaces.
+	Overflow, MaxAttempts, AtMostOnce, AtLeastOnce bool
+}
+
+func (p *Policy) check() error {
+	if _, err := pattern.Compile(p.Pattern); err != nil {
+		return invalid("Pattern: %w", err)
+	}
+	dead := p.DeadLetter
+	if dead.Queue == "" && !dead.Discard {
+		dead.Exchange = cmp.Or(dead.Exchange, DefaultExchange) // a routing key may be for the queue's own exchange
+	}
+	if dead.AtMostOnce && p.AtLeastOnce {
+		return invalid("it has both AtLeastOnce and DeadLetter.AtMostOnce")
+	}
+	return cmp.Or(
+		checkName(p.Name), checkEnum("ApplyTo", p.ApplyTo, anyScope), checkEnum("Except", p.Except, anyScope),
+		noneOrMore("TTL", p.TTL), notNegative("ExpireUnused", p.ExpireUnused), noneOrMore("MaxLength", p.MaxLength),
+		notNegative("MaxAttempts", p.MaxAttempts), noneOrMore("MaxBytes", p.MaxBytes), notNegative("MaxAge", p.MaxAge),
+		checkEnum("Overflow", *cmp.Or(p.Overflow, new(Refuse)), RefuseAndDeadLetter), dead.check(), shortString("Alternate", p.Alternate),
+	)
+}
+
+func (p Policy) clone() (_ Policy, err error) {
+	if p.Overflow != nil {
+		p.Overflow = new(*p.Overflow)
+	}
+	p.Arguments, err = copyTable("Arguments", p.Arguments)
+	return p, err
+}
+
+// SetPolicies adds policies, or replaces those of the same names. They take effect together, so that
+// no queue follows one that another outranks. A new TTL applies to messages that arrive afterwards.
+func (v *Vhost) SetPolicies(ctx context.Context, policies ...Policy) error {
+	s := &step{Op: opSetPolicies}
+	names := map[string]bool{}
+	for _, given := range policies {
+		p, err := given.clone()
+		if names[p.Name] {
+			err = invalid("it is given twice")
+		}
+		if err = cmp.Or(err, p.check()); err != nil {
+			return fault("policy", p.Name, err)
+		}
+		s.Policies, names[p.Name] = append(s.Policies, p), true
+	}
+	_, err := v.change(ctx, s)
+	return err
+}
+
+// DeletePolicy removes a policy, if there is one of that name.
+func (v *Vhost) DeletePolicy(ctx context.Context, name string) error {
+	_, err := v.change(ctx, &step{Op: opSetPolicies, Name: name})
+	return err
+}
+
+// Policies lists the policies by name.
+func (v *Vhost) Policies() []Policy {
+	v.broker.mu.RLock()
+	defer v.broker.mu.RUnlock()
+	all := make([]Policy, len(v.policies))
+	for i, p := range v.policies {
+		all[i], _ = p.clone()
+	}
+	slices.SortFunc(all, func(a, b Policy) int { return cmp.Compare(a.Name, b.Name) })
+	return all
+}
+
+// Policy returns the name of the policy that it follows, or "".
+func (n *node) Policy() string { return n.following().Name }
+
+// Effective returns the settings in force: those of Config under the queue's policy.
+func (q *Queue) Effective() QueueConfig { return q.following().overQueue(q.Config()) }
+
+// Effective returns the settings in force: those of Config under the stream's policy.
+func (s *Stream) Effective() StreamConfig { return s.following().overStream(s.Config()) }
+
+// Effective returns the settings in force: those of Config under the exchange's policy.
+func (x *Exchange) Effective() ExchangeConfig {
+	cfg := x.Config()
+	cfg.Alternate = x.alternate()
+	return cfg
+}
+
+// A policy never changes once it is made.
+type policy struct {
+	Policy
+	pattern *pattern.Pattern
+}
+
+var noPolicy policy
+
+func (n *node) following() *policy { return cmp.Or(n.policy.Load(), &noPolicy) }
+
+func comparePolicies(a, b *policy) int {
+	return cmp.Or(cmp.Compare(b.Priority, a.Priority), cmp.Compare(a.Name, b.Name))
+}
+
+// setPolicies decides a step, which removes the policy Name and sets Policies.
+func (e *edit) setPolicies(v *Vhost, s *step) error {
+	have := make(map[string]*Policy, len(v.policies))
+	for _, p := range v.policies {
+		have[p.Name] = &p.Policy
+	}
+	s.Policies = slices.DeleteFunc(s.Policies, func(p Policy) bool { return reflect.DeepEqual(have[p.Name], &p) })
+	if len(s.Policies) == 0 && have[s.Name] == nil {
+		return nil
+	}
+	if err := e.writable(len(s.Policies) > 0); err != nil {
+		return err
+	}
+	before := make(map[*host]*rules, len(v.hosts))
+	for _, h := range v.hosts {
+		before[h] = h.rules.Load()
+	}
+	e.take(s, true)
+	for h, was := range before {
+		if *h.rules.Load() != *was {
+			e.changed = append(e.changed, h)
+		}
+	}
+	slices.SortFunc(e.changed, compareHosts)
+	return nil
+}
+
+func (v *Vhost) setPolicies(s *step) error {
+	ended := map[string]bool{s.Name: true}
+	added := make([]*policy, len(s.Policies))
+	for i, p := range s.Policies {
+		compiled, err := pattern.Compile(p.Pattern)
+		if err != nil {
+			return fault("policy", p.Name, err)
+		}
+		added[i], ended[p.Name] = &policy{p, compiled}, true
+	}
+	v.policies = append(slices.DeleteFunc(v.policies, func(p *policy) bool { return ended[p.Name] }), added...)
+	slices.SortFunc(v.policies, comparePolicies)
+	slices.SortFunc(added, comparePolicies)
+	review := func(n *node) {
+		if p := n.policy.Load(); p != nil && ended[p.Name] {
+			n.policy.Store(nil)
+			n.adopt(v.policies)
+		} else {
+			n.adopt(added)
+		}
+	}
+	for _, x := range v.exchanges {
+		review(&x.node)
+	}
+	for _, h := range v.hosts {
+		was := h.policy.Load()
+		if review(&h.node); h.policy.Load() != was {
+			h.setRules()
+		}
+	}
+	return nil
+}
+
+// adopt makes n follow the first of the ranked policies that matches, unless it has a better one.
+func (n *node) adopt(ranked []*policy) {
+	var kind Scope
+	switch h := n.host; {
+	case n.name == "": // the default exchange has no alternate
+	case h == nil:
+		kind = Exchanges
+	case h.stream != nil:
+		kind = Streams
+	case h.queue.declared.Load().Type == Quorum:
+		kind = QuorumQueues
+	default:
+		kind = ClassicQueues
+	}
+	for _, p := range ranked {
+		if have := n.policy.Load(); have != nil && comparePolicies(have, p) < 0 {
+			return
+		}
+		if cmp.Or(p.ApplyTo, anyScope)&^p.Except&kind != 0 && p.pattern.Match(n.name) {
+			n.policy.Store(p)
+			return
+		}
+	}
+}
+
+// setRules puts the declared settings and the policy in force. The machine learns of it from configure.
+func (h *host) setRules() {
+	if p := h.following(); h.stream != nil {
+		h.rules.Store(p.overStream(*h.stream.declared.Load()).withDefaults().rules())
+	} else {
+		h.rules.Store(p.overQueue(*h.queue.declared.Load()).withDefaults().rules())
+	}
+}
+
+func (x *Exchange) alternate() string { return cmp.Or(x.cfg.Alternate, x.following().Alternate) }
+
+func (p *policy) overStream(c StreamConfig) StreamConfig {
+	c.MaxAge = cmp.Or(p.MaxAge, c.MaxAge)
+	if c.MaxBytes = cmp.Or(p.MaxBytes, c.MaxBytes); c.MaxBytes == None {
+		c.MaxBytes = 1
+	}
+	return c
+}
+
+// lower returns the lower of two limits, where zero is no limit and None is the lowest.
+func lower[T amount](a, b T) T { return min(cmp.Or(a, b), cmp.Or(b, a)) }
+
+func (p *policy) overQueue(c QueueConfig) QueueConfig {
+	if p == &noPolicy {
+		return c
+	}
+	quirks := c.Quirks.Policies
+	c.TTL, c.ExpireUnused = lower(c.TTL, p.TTL), lower(c.ExpireUnused, p.ExpireUnused)
+	c.MaxLength, c.MaxBytes = lower(c.MaxLength, p.MaxLength), lower(c.MaxBytes, p.MaxBytes)
+	if quirks.On && !quirks.MaxAttempts {
+		c.MaxAttempts = cmp.Or(p.MaxAttempts, c.MaxAttempts)
+	}
+	c.MaxAttempts = lower(c.MaxAttempts, p.MaxAttempts)
+	if quirks.On && c.Type == Quorum {
+		c.Quirks.RequeueToFront, c.Quirks.RequeueToBack = c.MaxAttempts != Unlimited, c.MaxAttempts == Unlimited
+	}
+	c.Overflow = p.overflowOf(&c)
+	c.DeadLetter = p.deadLetterOf(&c)
+	return c
+}
+
+func (p *policy) overflowOf(c *QueueConfig) Overflow {
+	switch quirks := c.Quirks.Policies; {
+	case p.Overflow == nil:
+	case quirks.On && c.Type == Quorum && *p.Overflow == RefuseAndDeadLetter:
+		return DropOldest // RabbitMQ's quorum queues lack it, and fall back to their default
+	case quirks.On && (c.Type == Quorum || !quirks.Overflow), !quirks.On && c.Overflow == Refuse:
+		return *p.Overflow
+	}
+	return c.Overflow
+}
+
+func (p *policy) deadLetterOf(c *QueueConfig) DeadLetter {
+	d, from := c.DeadLetter, &p.DeadLetter
+	if d.Queue+d.Exchange == "" {
+		d.Queue, d.Exchange = from.Queue, from.Exchange
+		d.Discard = (d.Discard || from.Discard) && d.Queue+d.Exchange == ""
+		d.AtMostOnce = d.AtMostOnce || from.AtMostOnce
+	}
+	if d.Exchange != "" && d.RoutingKey == "" && !d.EmptyRoutingKey {
+		d.RoutingKey, d.EmptyRoutingKey = from.RoutingKey, from.EmptyRoutingKey
+	}
+	if quirks := c.Quirks.Policies; quirks.On && !d.Discard {
+		wanted := quirks.AtLeastOnce || p.AtLeastOnce && !quirks.AtMostOnce
+		d.AtMostOnce = !wanted || c.Type != Quorum || c.Overflow != Refuse
+	}
+	return d
+}
