@@ -51,6 +51,7 @@ func newBroker(cfg Config) (*Broker, error) {
 		return nil, err
 	}
 	b := &Broker{cfg: cfg, clock: clock.New()}
+	b.clock.Advance(cfg.ClockOffset)
 	b.vhosts, b.nodes = map[string]*Vhost{}, map[uint64]*node{}
 	b.memory.limit = cfg.MemoryLimit
 	b.running, b.stop = context.WithCancel(context.Background())

@@ -146,7 +146,7 @@ func (d *disk) checkpoint() error {
 		}
 	}
 	err := d.store.Commit(cut, segmentIDs(durable), segmentIDs(scratch), func(emit func([]byte) error) error {
-		return writeCheckpoint(steps, captures, emit)
+		return writeCheckpoint(steps, captures, false, emit)
 	})
 	if err != nil {
 		return err
@@ -173,7 +173,8 @@ func segmentIDs(segments []uint64) []storage.SegmentID {
 	return ids
 }
 
-func writeCheckpoint(steps []*step, captures []capture, emit func([]byte) error) error {
+// writeCheckpoint writes the durable hosts, or for whole every capture, with the messages in place of references to segments.
+func writeCheckpoint(steps []*step, captures []capture, whole bool, emit func([]byte) error) error {
 	var buf []byte
 	for some := range slices.Chunk(steps, 256) {
 		buf = encodeSteps(buf[:0], some)
@@ -182,10 +183,10 @@ func writeCheckpoint(steps []*step, captures []capture, emit func([]byte) error)
 		}
 	}
 	for _, c := range captures {
-		if !c.host.durable {
+		if !c.host.durable && !whole {
 			continue
 		}
-		err := c.image.Encode(false, func(record []byte) error {
+		err := c.image.Encode(whole, func(record []byte) error {
 			buf = append(binary.AppendUvarint(append(buf[:0], recordImage), c.host.id), record...)
 			return emit(buf)
 		})

@@ -45,6 +45,8 @@ type Config struct {
 	// Logger is told what no caller could be: panics in handlers, stuck dead
 	// letters and failures of the disk. By default nothing is logged.
 	Logger *slog.Logger
+	// ClockOffset starts the broker's time this far ahead, for tests that reopen one after [Broker.Advance].
+	ClockOffset time.Duration
 
 	// PublishMiddleware wraps every publish of a [Message]. The first is outermost.
 	PublishMiddleware []func(next PublishFunc) PublishFunc
@@ -56,6 +58,7 @@ func (c Config) withDefaults() (Config, error) {
 	err := cmp.Or(
 		notNegative("MemoryLimit", c.MemoryLimit),
 		notNegative("MaxMessageSize", c.MaxMessageSize),
+		notNegative("ClockOffset", c.ClockOffset),
 		notNegative("Storage.SyncInterval", c.Storage.SyncInterval),
 	)
 	if c.MaxMessageSize > maxMessageSize {

@@ -159,15 +159,3 @@ func (s blockStore) Write(segment uint64, blocks [][][]byte) ([]backlog.Location
 	}
 	return places, err
 }
-
-// Backup writes a consistent copy of a running broker to a new or empty folder, which
-// [Open] accepts. It holds everything that was confirmed before the call.
-func (b *Broker) Backup(ctx context.Context, dir string) error {
-	if b.disk == nil {
-		return fmt.Errorf("warren: %w", invalid("a broker in memory has nothing to back up"))
-	}
-	if err := b.disk.store.Backup(ctx, dir); err != nil {
-		return fmt.Errorf("warren: backup: %w", err)
-	}
-	return nil
-}

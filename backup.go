@@ -1,0 +1,81 @@
+package warren
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/warren/warren/storage"
+)
+
+// Backup writes a consistent copy of a running broker to a new or empty folder, which
+// [Open] accepts. It holds everything that was confirmed before the call. Of a broker in
+// memory it holds what a durable one would keep through a restart.
+func (b *Broker) Backup(ctx context.Context, dir string) (err error) {
+	if b.disk != nil {
+		err = b.disk.store.Backup(ctx, dir)
+	} else {
+		err = b.backUpMemory(ctx, dir)
+	}
+	if err != nil {
+		return fmt.Errorf("warren: backup: %w", err)
+	}
+	return nil
+}
+
+func (b *Broker) backUpMemory(ctx context.Context, dir string) error {
+	if entries, _ := os.ReadDir(dir); len(entries) > 0 {
+		return invalid("%s is not empty", dir)
+	}
+	steps, captures, err := b.captureStored()
+	if err != nil {
+		return err
+	}
+	store, err := storage.Open(ctx, dir, storage.Options{})
+	if err != nil {
+		return err
+	}
+	if err = store.Recover(nil, nil); err == nil {
+		err = store.Commit(store.Cut(), nil, nil, func(emit func([]byte) error) error {
+			return writeCheckpoint(steps, captures, true, func(record []byte) error { return cmp.Or(ctx.Err(), emit(record)) })
+		})
+	}
+	if err = cmp.Or(err, store.Close()); err != nil {
+		// What is there would open as an empty broker.
+		entries, _ := os.ReadDir(dir)
+		for _, entry := range entries {
+			err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+		}
+	}
+	return err
+}
+
+func (b *Broker) captureStored() (steps []*step, captures []capture, err error) {
+	b.mu.RLock()
+	hosts := b.hosts()
+	b.mu.RUnlock()
+	for _, h := range hosts {
+		h.flushAcks()
+	}
+	b.mu.RLock()
+	defer b.mu.RUnlock()
+	switch {
+	case b.closed.Load():
+		return nil, nil, errBrokerClosed
+	case b.cluster != nil:
+		return nil, nil, invalid("a node in memory has nothing of its own to back up")
+	}
+	hosts = slices.DeleteFunc(b.hosts(), func(h *host) bool { return !h.stored })
+	for _, h := range hosts {
+		h.mu.Lock()
+	}
+	for _, h := range hosts {
+		captures = h.capture(captures, false)
+		h.mu.Unlock()
+	}
+	return b.describe(false), captures, nil
+}
