@@ -71,6 +71,7 @@ type pipe struct {
 	changed        sync.Cond
 	data           bytes.Buffer
 	reader, writer end
+	starved        bool // a Read is waiting
 }
 
 type end struct {
@@ -132,8 +133,17 @@ func (c *conn) Read(b []byte) (int, error) {
 		case p.writer.closed:
 			return 0, io.EOF
 		}
+		p.starved = true
 		p.changed.Wait()
+		p.starved = false
 	}
+}
+
+// Idle reports whether Read is waiting, with all that was written to it read.
+func (c *conn) Idle() bool {
+	c.in.mu.Lock()
+	defer c.in.mu.Unlock()
+	return c.in.starved && c.in.data.Len() == 0 && !c.in.writer.closed
 }
 
 func (c *conn) Write(b []byte) (n int, _ error) {

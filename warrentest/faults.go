@@ -1,0 +1,98 @@
+package warrentest
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+
+	"github.com/warren/warren/amqpserver"
+)
+
+const blockReason = "low on memory"
+
+var errFault = errors.New("refused by warrentest")
+
+// faults are those in force. They last through a restart.
+type faults struct {
+	refusing, blocked atomic.Bool
+	nacks             atomic.Int64
+}
+
+func (f *faults) login(amqpserver.Connection) error {
+	if f.refusing.Load() {
+		return errFault
+	}
+	return nil
+}
+
+func (f *faults) publish() error {
+	for n := f.nacks.Load(); n > 0; n = f.nacks.Load() {
+		if f.nacks.CompareAndSwap(n, n-1) {
+			return errFault
+		}
+	}
+	return nil
+}
+
+// DropConnections cuts every connection, as a network failure would. When it returns, what
+// clients had not acknowledged is requeued, and their exclusive queues are gone.
+func (s *Server) DropConnections() { s.settle().DropConnections() }
+
+// RefuseLogins answers every login with ACCESS_REFUSED until [Server.AllowLogins]. Open connections stay.
+func (s *Server) RefuseLogins() { s.faults.refusing.Store(true) }
+
+// AllowLogins undoes [Server.RefuseLogins].
+func (s *Server) AllowLogins() { s.faults.refusing.Store(false) }
+
+// NackNext refuses the next n messages that clients publish, as a full queue would: a confirm is
+// a nack, a transaction fails, and otherwise the message is silently lost.
+func (s *Server) NackNext(n int) {
+	s.settle()
+	s.faults.nacks.Store(int64(n))
+}
+
+// BlockPublishers raises a memory alarm until [Server.UnblockPublishers]: a connection that
+// publishes gets connection.blocked, and is not read from.
+func (s *Server) BlockPublishers() {
+	s.settle().Block(blockReason)
+	s.faults.blocked.Store(true)
+}
+
+// UnblockPublishers undoes [Server.BlockPublishers].
+func (s *Server) UnblockPublishers() {
+	s.faults.blocked.Store(false)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.amqp.Unblock()
+}
+
+// Stop shuts the broker down until [Server.Restart]. Clients get CONNECTION_FORCED, and new
+// connections are closed at once.
+func (s *Server) Stop() {
+	s.t.Helper()
+	server := s.settle()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopped {
+		return
+	}
+	s.check(server.Shutdown(context.Background()))
+	s.serving.Wait()
+	if s.dir == "" {
+		// The first broker is in memory, which spares the disk to all the tests that never restart.
+		s.dir = s.t.TempDir()
+		// Cleanups run last first, and the folder must not be removed under an open broker.
+		s.t.Cleanup(s.close)
+		s.check(s.broker.Backup(context.Background(), s.dir))
+	}
+	s.stopped = true
+	s.check(s.broker.Close())
+}
+
+// Restart stops the broker if it is running, and starts it again at the same address. Durable
+// exchanges and queues, their bindings and their persistent messages are still there.
+func (s *Server) Restart() {
+	s.t.Helper()
+	s.Stop()
+	s.run()
+}

@@ -1,0 +1,117 @@
+package warrentest
+
+import (
+	"context"
+	"net/url"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// A Vhost seeds and checks one vhost. What it declares has AMQP's defaults and not Go's, so a
+// client's own declaration of the same thing matches.
+type Vhost struct {
+	server *Server
+	name   string
+}
+
+// DeclareVhost returns the helpers for another vhost, making it if there is none.
+func (s *Server) DeclareVhost(name string) *Vhost {
+	s.t.Helper()
+	_, err := s.Broker().DeclareVhost(context.Background(), name)
+	s.check(err)
+	return &Vhost{s, name}
+}
+
+// URL returns an AMQP URL that logs in to the vhost as guest.
+func (v *Vhost) URL() string {
+	if v.name == "/" {
+		return "amqp://guest:guest@" + v.server.Addr() + "/"
+	}
+	return "amqp://guest:guest@" + v.server.Addr() + "/" + url.PathEscape(v.name)
+}
+
+// vhost returns the broker's, once it has what clients have sent.
+func (v *Vhost) vhost() *warren.Vhost {
+	s := v.server
+	s.t.Helper()
+	s.settle()
+	vhost, err := s.Broker().Vhost(v.name)
+	s.check(err)
+	return vhost
+}
+
+// A Queue is the flags and arguments of a queue.declare. An amqp.Table will do for Arguments.
+type Queue struct {
+	Durable, AutoDelete bool
+	Arguments           map[string]any
+}
+
+// An Exchange is the type, flags and arguments of an exchange.declare. Type is "direct" by default.
+type Exchange struct {
+	Type                          string
+	Durable, AutoDelete, Internal bool
+	Arguments                     map[string]any
+}
+
+// DeclareQueue does what a client's queue.declare would.
+func (v *Vhost) DeclareQueue(name string, q Queue) {
+	s := v.server
+	s.t.Helper()
+	vhost := v.vhost()
+	d := xargs.Queue{Vhost: v.name, Name: name, Durable: q.Durable, AutoDelete: q.AutoDelete, Arguments: q.Arguments}
+	if existing, _ := vhost.Queue(name); existing != nil {
+		s.check(d.Equivalent(xargs.DescribeQueue(v.name, name, existing.Config())))
+		return
+	}
+	cfg, err := d.Config()
+	s.check(err)
+	_, err = vhost.DeclareQueue(context.Background(), name, cfg)
+	s.check(err)
+}
+
+// DeclareExchange does what a client's exchange.declare would.
+func (v *Vhost) DeclareExchange(name string, x Exchange) {
+	s := v.server
+	s.t.Helper()
+	if x.Type == "" {
+		x.Type = "direct"
+	}
+	vhost := v.vhost()
+	d := xargs.Exchange{Vhost: v.name, Name: name, Type: x.Type, Durable: x.Durable, AutoDelete: x.AutoDelete, Internal: x.Internal, Arguments: x.Arguments}
+	if existing, _ := vhost.Exchange(name); existing != nil {
+		s.check(d.Equivalent(xargs.DescribeExchange(v.name, name, existing.Config())))
+		return
+	}
+	cfg, err := d.Config()
+	s.check(err)
+	_, err = vhost.DeclareExchange(context.Background(), name, cfg)
+	s.check(err)
+}
+
+// Bind does what a client's queue.bind would. The arguments may be nil.
+func (v *Vhost) Bind(queue, exchange, key string, arguments map[string]any) {
+	s := v.server
+	s.t.Helper()
+	vhost := v.vhost()
+	q, err := vhost.Queue(queue)
+	s.check(err)
+	x, err := vhost.Exchange(exchange)
+	s.check(err)
+	b, err := xargs.Binding(x.Config().Kind, key, arguments)
+	s.check(err)
+	s.check(x.Bind(context.Background(), q, b))
+}
+
+// Publish sends messages to an exchange, where "" routes by queue name. It fails the test if one
+// reaches no queue. They do not show in [Vhost.Published].
+func (v *Vhost) Publish(exchange string, messages ...warren.Message) {
+	s := v.server
+	s.t.Helper()
+	x, err := v.vhost().Exchange(exchange)
+	s.check(err)
+	s.check(x.PublishBatch(context.WithValue(context.Background(), seeding{}, true), messages))
+}
+
+// seeding marks the context of a test's own publishes.
+type seeding struct{}
