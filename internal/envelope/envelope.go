@@ -110,8 +110,10 @@ type Death struct {
 }
 
 // Empty reports whether n is not worth storing.
-func (n *Notes) Empty() bool {
-	return len(n.OrderingKey)|len(n.DedupID)|len(n.Error)|len(n.CC)|len(n.BCC)|len(n.Deaths) == 0 &&
+func (n *Notes) Empty() bool { return n.OrderingKey == "" && n.keyOnly() }
+
+func (n *Notes) keyOnly() bool {
+	return len(n.DedupID)|len(n.Error)|len(n.CC)|len(n.BCC)|len(n.Deaths) == 0 &&
 		n.TTL == 0 && n.Nanos == 0 && n.Attempts == 0
 }
 
@@ -123,7 +125,10 @@ func (n *Notes) Parse(b []byte) {
 }
 
 func (n *Notes) code(c *codec.Codec) {
-	c.String(&n.OrderingKey)
+	// Most notes are an ordering key, and end there.
+	if c.String(&n.OrderingKey); c.Reading && len(c.Buf) == 0 || !c.Reading && n.keyOnly() {
+		return
+	}
 	c.String(&n.DedupID)
 	codec.Int(c, &n.TTL)
 	codec.Int(c, &n.Nanos)
@@ -150,8 +155,9 @@ func (n *Notes) code(c *codec.Codec) {
 func (v *View) Keys() (orderingKey, dedupID []byte) {
 	if len(v.Notes) > 0 {
 		c := codec.Codec{Buf: v.Notes, Reading: true}
-		c.Bytes(&orderingKey)
-		c.Bytes(&dedupID)
+		if c.Bytes(&orderingKey); len(c.Buf) > 0 {
+			c.Bytes(&dedupID)
+		}
 	}
 	return orderingKey, dedupID
 }
