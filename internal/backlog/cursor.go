@@ -138,10 +138,11 @@ func (b *Backlog) Trim(l *Lane, through uint64) {
 	for !l.Empty() && l.First() <= through {
 		if l.blocks[0].lastSeq <= through {
 			b.dropHead(l)
-		} else if b.Peek(l, &e) && e.Seq <= through {
-			b.skip(l, &e)
-		} else {
+			continue
+		}
+		if !b.Peek(l, &e) || e.Seq > through {
 			return
 		}
+		b.skip(l, &e)
 	}
 }

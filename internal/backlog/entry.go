@@ -8,6 +8,7 @@ import (
 // Flags describe an entry's history.
 type Flags uint8
 
+// The flags. Their bits are part of the storage format.
 const (
 	Transient   Flags = 1 << iota // not journalled, and gone after a restart
 	Redelivered                   // user code may have seen it

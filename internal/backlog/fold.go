@@ -26,7 +26,8 @@ func (b *Backlog) indexes(id LaneID) bool { return b.Indexed && id != Dead }
 // last, which is being filled. The indexes go into the last.
 func (l *laneImage) foldSegments(disk Disk) error {
 	var indexes [][][]byte
-	for from, to := 0, 0; from < len(l.copies); from = to {
+	var to int
+	for from := 0; from < len(l.copies); from = to {
 		first := &l.copies[from]
 		for to = from + 1; first.fold.segment == 0 && to < len(l.copies); to++ {
 			if next := &l.copies[to]; next.fold.segment != 0 || next.at.Segment != first.at.Segment {

@@ -80,6 +80,7 @@ func (b *block) entry(off int, e *Entry) int {
 // A LaneID names a lane in the journal. Those below Dead are the priorities.
 type LaneID uint64
 
+// The lanes with fixed names, and the places that are no lane.
 const (
 	Dead    LaneID = 256 + iota // dead letters waiting for their target
 	Loose                       // in no lane: the machine holds it

@@ -9,6 +9,7 @@ import (
 // A Kind of command. The numbers are part of the storage format.
 type Kind uint8
 
+// The commands of a queue, most of which a stream takes too.
 const (
 	Tick        Kind = 1 + iota // do what has come due
 	Configure                   // take Config
@@ -24,7 +25,7 @@ const (
 	Pull      // assign Consumer one message; Result.Count is the ready ones left, or -1 if there was none
 	Settle    // apply Settlements, and Start
 	Prefetch  // set Consumer's prefetch to Spec.Prefetch
-	// The next four take back the deliveries after Tag, which never reached user code.
+	// Suspend and the next three take back the deliveries after Tag, which never reached user code.
 	Suspend   // assign nothing until Continue
 	Cancel    // assign nothing ever again
 	Close     // as Cancel, and the rest have failed an attempt
@@ -57,6 +58,7 @@ type Result struct {
 // An Outcome is how a delivery ends.
 type Outcome uint8
 
+// The outcomes.
 const (
 	Ack     Outcome = iota
 	Nack            // requeue, as a failed attempt

@@ -9,6 +9,7 @@ import (
 // Overflow is what a full queue does with one more message.
 type Overflow uint8
 
+// The choices, documented in package warren.
 const (
 	Refuse Overflow = iota
 	Block
@@ -19,6 +20,7 @@ const (
 // Requeue is where a returned message goes.
 type Requeue uint8
 
+// The places.
 const (
 	InPlace Requeue = iota
 	ToFront         // ahead of the rest, in the order of return

@@ -87,6 +87,7 @@ const Never = -1
 // A Verdict is the answer to Admit.
 type Verdict uint8
 
+// The verdicts.
 const (
 	Accept Verdict = iota
 	Full           // refuse it
@@ -112,6 +113,7 @@ type Limit struct{ Count, Bytes int }
 // A Reason says why a message died. The numbers are part of the storage format.
 type Reason = uint8
 
+// The reasons.
 const (
 	Rejected Reason = 1 + iota
 	Expired

@@ -32,6 +32,7 @@ type Position struct {
 // An Anchor is a kind of Position.
 type Anchor uint8
 
+// The anchors.
 const (
 	First Anchor = iota
 	Last

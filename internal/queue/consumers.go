@@ -110,7 +110,7 @@ func (c *consumer) hasCredit() bool {
 // review updates whether it is c's turn to come.
 func (q *Queue) review(c *consumer) {
 	if c.ring != nil {
-		q.rotation.set(c, c.hasCredit() && (!q.Cfg.SingleActive || c == q.active && c == q.line[0]))
+		q.rotation.set(c, c.hasCredit() && (!q.Cfg.SingleActive || c == q.active && q.active == q.line[0]))
 	}
 }
 

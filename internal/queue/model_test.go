@@ -197,10 +197,8 @@ func (m *model) apply(c *modelConsumer, cmd *machine.Command) {
 	case machine.Cancel, machine.Close, machine.Interrupt:
 		c.gone = true
 		m.settleAfter(c, cmd.Tag, machine.Restore)
-		if cmd.Kind == machine.Close {
-			m.settleAfter(c, 0, machine.Nack)
-		} else if cmd.Kind == machine.Interrupt {
-			m.settleAfter(c, 0, machine.Release)
+		if outcome, ends := map[machine.Kind]machine.Outcome{machine.Close: machine.Nack, machine.Interrupt: machine.Release}[cmd.Kind]; ends {
+			m.settleAfter(c, 0, outcome)
 		}
 	case machine.Abandon:
 		c.gone = true

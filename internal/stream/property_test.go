@@ -217,11 +217,12 @@ func (s *sim) place(g *modelGroup, r machine.Reading) {
 				start++
 			}
 		}
-		if r.Start.Anchor != machine.Retained {
+		switch {
+		case r.Start.Anchor != machine.Retained:
 			g.parts[p] = &modelProgress{start: start, done: map[int64]bool{}, attempts: map[int64]uint32{}, seen: map[int64]bool{}}
-		} else if g.parts[p].next(nil) < start {
+		case g.parts[p].next(nil) < start:
 			g.parts[p].start = start
-		} else {
+		default:
 			continue
 		}
 		for _, m := range s.members {

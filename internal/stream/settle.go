@@ -35,14 +35,15 @@ func (s *Stream) countDeliveries(r *run, n int64) {
 
 // settleEach takes acknowledgements in a row as one.
 func (s *Stream) settleEach(c *consumer, list []machine.Settlement) (moving bool) {
-	for i, n := 0, 0; i < len(list); i += n {
-		first := &list[i]
-		for n = 1; first.Outcome == machine.Ack && i+n < len(list); n++ {
-			if next := &list[i+n]; next.Outcome != machine.Ack || next.Tag != first.Tag+uint64(n) {
+	for len(list) > 0 {
+		first, n := &list[0], 1
+		for ; first.Outcome == machine.Ack && n < len(list); n++ {
+			if next := &list[n]; next.Outcome != machine.Ack || next.Tag != first.Tag+uint64(n) {
 				break
 			}
 		}
 		moving = s.settle(c, first.Tag, first.Tag+uint64(n), first) || moving
+		list = list[n:]
 	}
 	return moving
 }

@@ -29,7 +29,7 @@ func (l *spans) add(r span) {
 	switch n := len(s); {
 	case r.size() <= 0:
 	case n == 0 || s[n-1].to < r.from:
-		*l = append(s, r)
+		*l = append(*l, r)
 	case s[n-1].from <= r.from:
 		s[n-1].to = max(s[n-1].to, r.to)
 	default:
