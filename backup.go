@@ -41,7 +41,7 @@ func (b *Broker) backUpMemory(ctx context.Context, dir string) error {
 	}
 	if err = store.Recover(nil, nil); err == nil {
 		err = store.Commit(store.Cut(), nil, nil, func(emit func([]byte) error) error {
-			return writeCheckpoint(steps, captures, true, func(record []byte) error { return cmp.Or(ctx.Err(), emit(record)) })
+			return writeCheckpoint(stepRecords(steps), captures, true, func(record []byte) error { return cmp.Or(ctx.Err(), emit(record)) })
 		})
 	}
 	if err = cmp.Or(err, store.Close()); err != nil {

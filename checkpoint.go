@@ -37,11 +37,19 @@ func (d *disk) free(bytes int64) {
 	}
 }
 
-// grew notes the memory in use after an increase.
-func (d *disk) grew(used int64) {
-	if d != nil && used >= d.memoryMark.Load() {
+// noteMemory takes the memory in use, which is about what a checkpoint would write.
+func (d *disk) noteMemory(used int64) {
+	if d == nil {
+		return
+	}
+	if d.store.Reserve(used + d.describedSize.Load()); d.pastMarks(used) {
 		d.wake()
 	}
+}
+
+// pastMarks reports whether there is much to page, or much in the checkpoint and the reserve that is no longer needed.
+func (d *disk) pastMarks(used int64) bool {
+	return used >= d.memoryMark.Load() || used < d.lowMark.Load()
 }
 
 // keepPace holds back a caller who adds messages faster than checkpoints page them out.
@@ -54,7 +62,7 @@ func (d *disk) keepPace() {
 func (d *disk) checkpointDue() bool {
 	b := d.broker
 	return d.store.Err() != nil || d.store.JournalBytes() >= d.journalLimit.Load() || d.freed.Load() >= checkpointFreed ||
-		b.memory.used.Load() >= d.memoryMark.Load() || b.MemoryLimitReached()
+		d.pastMarks(b.memory.used.Load()) || b.MemoryLimitReached()
 }
 
 // maintain makes checkpoints until the broker closes.
@@ -65,15 +73,15 @@ func (d *disk) maintain() {
 			_ = b.wait(b.running, d.due)
 			continue
 		}
-		failed, before := d.store.Err() != nil, b.memory.used.Load()
-		err := cmp.Or(d.checkpoint(), d.store.Err())
-		if failed && err == nil {
+		failed, start := d.store.Err() != nil, time.Now()
+		relief, err := d.checkpoint()
+		if err = cmp.Or(err, d.store.Err()); failed && err == nil {
 			b.cfg.Logger.Info("storage is repaired")
 			b.retryStalled()
 		}
-		if err != nil || b.MemoryLimitReached() && b.memory.used.Load() == before {
+		if err != nil || b.MemoryLimitReached() && relief < b.memory.limit/16 {
 			select {
-			case <-time.After(repairInterval):
+			case <-time.After(max(repairInterval, 2*time.Since(start))):
 			case <-b.running.Done():
 			}
 		}
@@ -97,13 +105,14 @@ func (h *host) capture(dst []capture, memoryIsShort bool) []capture {
 	return dst
 }
 
-// cut captures the state that matches the journal so far. Hosts that are not durable are captured only to be paged.
+// cut captures the state that matches the journal so far, with no steps if they
+// have not changed. Hosts that are not durable are captured only to be paged.
 func (d *disk) cut() (cut storage.Cut, steps []*step, captures []capture) {
 	b := d.broker
 	short := b.memory.used.Load() >= min(b.memory.limit/2, 2*checkpointGrowth)
 	b.mu.RLock()
 	defer b.mu.RUnlock()
-	if b.cluster == nil {
+	if b.cluster == nil && (d.redescribe.Swap(false) || d.described == nil) {
 		steps = b.describe(false)
 	}
 	hosts := b.hosts()
@@ -129,15 +138,19 @@ func (d *disk) cut() (cut storage.Cut, steps []*step, captures []capture) {
 	return cut, steps, captures
 }
 
-func (d *disk) checkpoint() error {
+// checkpoint returns how much memory it freed.
+func (d *disk) checkpoint() (relief int64, err error) {
 	b := d.broker
 	d.freed.Store(0)
-	lastSteps := d.steps.Load()
+	lastSteps, usedBefore := d.steps.Load(), b.memory.used.Load()
 	cut, steps, captures := d.cut()
+	if steps != nil {
+		d.describe(steps)
+	}
 	var durable, scratch []uint64
 	for _, c := range captures {
 		if err := c.image.Page(); err != nil {
-			return err
+			return 0, err
 		}
 		if c.host.durable {
 			durable = c.image.Segments(durable)
@@ -145,24 +158,56 @@ func (d *disk) checkpoint() error {
 			scratch = c.image.Segments(scratch)
 		}
 	}
-	err := d.store.Commit(cut, segmentIDs(durable), segmentIDs(scratch), func(emit func([]byte) error) error {
-		return writeCheckpoint(steps, captures, false, emit)
+	err = d.store.Commit(cut, segmentIDs(durable), segmentIDs(scratch), func(emit func([]byte) error) error {
+		return writeCheckpoint(d.described, captures, false, emit)
 	})
 	if err != nil {
-		return err
+		return 0, err
 	}
 	// That ticket may have failed for good, but its change is stored now.
 	d.steps.CompareAndSwap(lastSteps, 0)
 	for _, c := range captures {
-		if c.host.mu.Lock(); c.host.machine == c.machine {
-			c.image.Adopt()
-		}
-		c.host.release()
+		relief += c.adopt()
 	}
-	size := d.store.Stats().CheckpointBytes
+	d.setMarks(usedBefore)
+	return relief, nil
+}
+
+func (c capture) adopt() (relief int64) {
+	h := c.host
+	h.mu.Lock()
+	defer h.release()
+	before := h.fx.Resident
+	if h.machine == c.machine {
+		c.image.Adopt()
+	}
+	return before - h.fx.Resident
+}
+
+func (d *disk) setMarks(usedBefore int64) {
+	m := &d.broker.memory
+	size, used := d.store.Stats().CheckpointBytes, m.used.Load()
 	d.journalLimit.Store(max(checkpointJournal, size))
-	d.memoryMark.Store(b.memory.used.Load() + min(max(checkpointGrowth, size), b.memory.limit/2))
-	return nil
+	d.memoryMark.Store(used + min(max(checkpointGrowth, size), m.limit/2))
+	d.lowMark.Store((max(min(size, usedBefore), used) - checkpointFreed) / 2)
+	d.noteMemory(used)
+	d.store.TrimReserve()
+}
+
+func stepRecords(steps []*step) (records [][]byte) {
+	for some := range slices.Chunk(steps, 256) {
+		records = append(records, encodeSteps(nil, some))
+	}
+	return records
+}
+
+func (d *disk) describe(steps []*step) {
+	var size int64
+	d.described = stepRecords(steps)
+	for _, record := range d.described {
+		size += 2 * int64(len(record))
+	}
+	d.describedSize.Store(size)
 }
 
 func segmentIDs(segments []uint64) []storage.SegmentID {
@@ -174,14 +219,14 @@ func segmentIDs(segments []uint64) []storage.SegmentID {
 }
 
 // writeCheckpoint writes the durable hosts, or for whole every capture, with the messages in place of references to segments.
-func writeCheckpoint(steps []*step, captures []capture, whole bool, emit func([]byte) error) error {
-	var buf []byte
-	for some := range slices.Chunk(steps, 256) {
-		buf = encodeSteps(buf[:0], some)
-		if err := emit(buf); err != nil {
+func writeCheckpoint(topology [][]byte, captures []capture, whole bool, emit func([]byte) error) error {
+	// Twice, as in the journal.
+	for _, record := range slices.Concat(topology, topology) {
+		if err := emit(record); err != nil {
 			return err
 		}
 	}
+	var buf []byte
 	for _, c := range captures {
 		if !c.host.durable && !whole {
 			continue
@@ -205,6 +250,11 @@ func (d *disk) close() error {
 		h.reading = false // every delivery is on record now
 	}
 	b.mu.Unlock()
-	err := d.checkpoint()
-	return storageError(cmp.Or(d.store.Close(), err))
+	d.redescribe.Store(true)
+	_, err := d.checkpoint()
+	lacksReserve := err == nil && d.store.Err() != nil // but all is stored
+	if closeErr := d.store.Close(); !lacksReserve {
+		err = cmp.Or(closeErr, err)
+	}
+	return storageError(err)
 }

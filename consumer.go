@@ -335,7 +335,8 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 		limit.Count = c.stride
 	}
 	c.head = 0
-	if c.buffer, err = h.fetch(c.buffer[:0], c, limit); len(c.buffer) == 0 {
+	c.buffer, err = h.fetch(c.buffer[:0], c, limit)
+	if c.holdBackSuspect(); len(c.buffer) == 0 {
 		if errors.Is(err, machine.ErrRewind) {
 			c.withdraw(machine.Rewind)
 			return c.fill(limit, ahead)

@@ -29,10 +29,15 @@ type disk struct {
 	steps  atomic.Uint64 // the ticket of the last change of topology
 
 	// What makes a checkpoint due.
-	due          chan struct{}
-	journalLimit atomic.Int64
-	memoryMark   atomic.Int64
-	freed        atomic.Int64
+	due                 chan struct{}
+	journalLimit        atomic.Int64
+	memoryMark, lowMark atomic.Int64
+	freed               atomic.Int64
+
+	// The topology's records in the last checkpoint, which serve again until it changes.
+	described     [][]byte
+	describedSize atomic.Int64
+	redescribe    atomic.Bool
 }
 
 func (d *disk) append(record []byte) storage.Ticket {
@@ -49,11 +54,24 @@ func (d *disk) mark() storage.Ticket { return d.append([]byte{recordOutcomes}) }
 // journalSteps needs the topology's lock. Even for no steps it returns a ticket, since
 // a declaration that found nothing to do may have raced with the one that did it.
 func (d *disk) journalSteps(steps []*step) storage.Ticket {
-	if len(steps) > 0 {
-		d.steps.Store(uint64(d.append(encodeSteps(nil, steps))))
+	if len(steps) == 0 {
+		return storage.Ticket(d.steps.Load())
 	}
-	return storage.Ticket(d.steps.Load())
+	d.redescribe.Store(true)
+	record := encodeSteps(nil, steps)
+	ticket := d.append(record)
+	if steps[0].Op == opReading {
+		return ticket // no declaration depends on it, so none fails with it
+	}
+	// A second copy keeps damage to these few bytes from costing a salvage whole queues.
+	ticket = d.append(record)
+	d.steps.Store(uint64(ticket))
+	return ticket
 }
+
+// foretell journals a deletion before anyone can see it. A fan-out that skips a deleted
+// queue must not be stored ahead of that, or a crash would bring the queue back without the message.
+func (d *disk) foretell(s *step) { d.append(encodeSteps(nil, []*step{s})) }
 
 func encodeSteps(buf []byte, steps []*step) []byte {
 	c := codec.Codec{Buf: append(buf, recordSteps)}

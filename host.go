@@ -115,8 +115,8 @@ func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
 	case machine.Configure:
 		// The latest, since two changes may race to get here.
 		cmd.Config = &h.rules.Load().machine
-	case machine.Subscribe:
-		// A read may have failed for a passing reason, such as too many open files.
+	case machine.Subscribe, machine.Purge:
+		// A read may have failed for a passing reason, such as too many open files, or on what is purged.
 		h.fx.Err, h.failed = nil, false
 	}
 	r := h.machine.Apply(cmd)
@@ -294,6 +294,9 @@ func (h *host) retire(cmd *machine.Command) machine.Result {
 	defer h.mu.Unlock()
 	r := h.machine.Apply(cmd)
 	if r.Err == nil {
+		if h.durable {
+			h.vhost.broker.disk.foretell(&step{Op: opDrop, ID: h.id})
+		}
 		h.end(h.fault(ErrNotFound))
 	}
 	return r

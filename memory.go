@@ -33,9 +33,7 @@ func (b *Broker) account(h *host) {
 	}
 	h.accounted = h.fx.Resident
 	used := m.used.Add(change)
-	if change > 0 {
-		b.disk.grew(used)
-	} else if m.waiters.Load() > 0 {
+	if b.disk.noteMemory(used); change < 0 && m.waiters.Load() > 0 {
 		m.announce()
 	}
 }

@@ -46,11 +46,12 @@ func Open(ctx context.Context, dir string, cfg Config) (*Broker, error) {
 		return nil, fmt.Errorf("warren: open %s: %w", dir, err)
 	}
 	// What recovery decided is in no journal. If this fails, so has the store, and maintain repairs it.
-	_ = d.checkpoint()
-	for _, h := range b.hosts() {
+	_, _ = d.checkpoint()
+	hosts := b.allHosts()
+	b.spawn(d.maintain) // first, since each tick reads a block into memory
+	for _, h := range hosts {
 		h.tick()
 	}
-	b.spawn(d.maintain)
 	return b.join()
 }
 
@@ -74,8 +75,17 @@ func (d *disk) recover(ctx context.Context) error {
 	if r.cluster != nil && (len(r.nodes) > len(builtinExchanges) || len(r.describe(false)) > 1) {
 		return invalid("it holds the data of a broker that is not in a cluster")
 	}
-	for _, h := range r.hosts() {
+	hosts, busy := r.hosts(), 0
+	for _, h := range hosts {
+		if r.loader(h.id).Busy() {
+			busy++
+		}
+	}
+	for _, h := range hosts {
 		loader := r.loader(h.id)
+		if busy > 1 {
+			loader.ShareBlame()
+		}
 		loader.Configure(h.rules.Load().machine)
 		if err := loader.Finish(h.reading); err != nil {
 			return h.fault(err)

@@ -144,6 +144,9 @@ func (e *edit) decide(s *step) error {
 	}
 	switch s.Op {
 	case opDropVhost:
+		if e.journalled() {
+			e.disk.foretell(s)
+		}
 		e.take(s, true)
 		return nil
 	case opSetVhost:

@@ -6,10 +6,10 @@ import (
 	"syscall"
 )
 
-// allocate gives an empty file size bytes of real space without writing them.
-func allocate(f *os.File, size int64) error {
+// allocate adds n bytes of real space to a file of the given size, without writing them.
+func allocate(f *os.File, size, n int64) error {
 	for {
-		if err := syscall.Fallocate(int(f.Fd()), 0, 0, size); !errors.Is(err, syscall.EINTR) {
+		if err := syscall.Fallocate(int(f.Fd()), 0, size, n); !errors.Is(err, syscall.EINTR) {
 			return err
 		}
 	}

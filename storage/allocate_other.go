@@ -7,4 +7,4 @@ import (
 	"os"
 )
 
-func allocate(*os.File, int64) error { return errors.ErrUnsupported }
+func allocate(*os.File, int64, int64) error { return errors.ErrUnsupported }

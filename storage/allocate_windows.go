@@ -2,6 +2,6 @@ package storage
 
 import "os"
 
-// allocate gives an empty file size bytes of real space without writing them.
+// allocate adds n bytes of real space to a file of the given size, without writing them.
 // Files on Windows are sparse only on request.
-func allocate(f *os.File, size int64) error { return f.Truncate(size) }
+func allocate(f *os.File, size, n int64) error { return f.Truncate(size + n) }

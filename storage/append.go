@@ -92,7 +92,10 @@ func (s *Store) write(forSync bool) (last Ticket, ok bool) {
 	}
 	s.mu.Unlock()
 
-	err := s.journal.write(chunks)
+	err := s.reserve.keepUp()
+	if err == nil {
+		err = s.journal.write(chunks)
+	}
 	if err != nil {
 		_ = s.fail(err) // reported through the tickets
 	}

@@ -69,6 +69,7 @@ func (s *Store) Commit(c Cut, durable, scratch []SegmentID, write func(emit func
 	s.dropJournalBefore(s.manifest.first)
 	s.trash.empty()
 	if c.first == nil {
+		s.Reserve(0)
 		s.repair(c)
 	}
 	return nil
@@ -155,7 +156,7 @@ func (s *Store) dropJournalBefore(first uint64) {
 // repair lets the journal be written again, now that a checkpoint has replaced
 // all of it up to c.
 func (s *Store) repair(c Cut) {
-	if err := s.disk.takeReserve(); err != nil {
+	if err := s.reserve.take(); err != nil {
 		_ = s.fail(err) // reported through Err
 		return
 	}

@@ -30,12 +30,9 @@ const (
 )
 
 const (
-	dirMode  = 0o700
-	fileMode = 0o600
-	// reserveSize is room for one checkpoint and the blocks that it moves out of
-	// the journal.
-	reserveSize = 20 << 20
-	lockRetry   = 10 * time.Millisecond
+	dirMode   = 0o700
+	fileMode  = 0o600
+	lockRetry = 10 * time.Millisecond
 )
 
 // disk changes the files of one folder, giving Options.Fault its say.
@@ -257,29 +254,3 @@ func remove(path string) error {
 	}
 	return nil
 }
-
-// takeReserve sets disk space aside. The file outlives Close, so that a store
-// can be drained even if the disk filled while it was closed.
-func (d disk) takeReserve() error {
-	path := d.path(reserveName)
-	if info, err := os.Stat(path); err == nil && info.Size() >= reserveSize {
-		return nil
-	}
-	f, err := d.create(path)
-	if err == nil {
-		if err = d.allow("write", path); err == nil {
-			err = allocate(f.os, reserveSize)
-		}
-		if errors.Is(err, errors.ErrUnsupported) {
-			_, err = f.Write(make([]byte, reserveSize))
-		}
-		err = errors.Join(err, f.os.Close())
-	}
-	if err != nil {
-		return fmt.Errorf("reserving %d MiB in %s: %w", reserveSize>>20, d.root, err)
-	}
-	return nil
-}
-
-// releaseReserve does its best: the disk is already in trouble.
-func (d disk) releaseReserve() { _ = remove(d.path(reserveName)) }

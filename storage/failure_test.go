@@ -2,6 +2,7 @@ package storage
 
 import (
 	"io/fs"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -83,7 +84,7 @@ func TestCommitWithoutRoomForTheReserve(t *testing.T) {
 	at := s.blocks(t, 0, "drained")[0]
 	require.NoError(t, s.Commit(cut, []SegmentID{at.Segment}, nil, emitting("old")))
 	require.NoError(t, s.Close())
-	s.disk.releaseReserve()
+	s.reserve.release()
 
 	board.fail("write", reserveName)
 	s = open(t, dir, Options{Fault: board.fault})
@@ -161,4 +162,28 @@ func TestFailedSegmentSyncIsNotRetriedWithoutRewriting(t *testing.T) {
 	require.NoError(t, s.Commit(s.Cut(), ids, nil, emitting()))
 	require.EqualValues(t, 2, writes.Load())
 	require.Equal(t, "scratch at first", s.reopen(t).block(t, at))
+}
+
+func TestReserveFollowsWhatIsOwed(t *testing.T) {
+	var board switchboard
+	dir := t.TempDir()
+	s, path := open(t, dir, Options{Fault: board.fault}), filepath.Join(dir, reserveName)
+	size := func() int64 {
+		info, err := os.Stat(path)
+		require.NoError(t, err)
+		return info.Size()
+	}
+	s.Reserve(50 << 20)
+	require.NoError(t, os.Remove(path))
+	require.NoError(t, s.Sync(t.Context(), s.Append([]byte("covered"))))
+	require.Greater(t, size(), int64(50<<20))
+
+	s.Reserve(0)
+	s.TrimReserve()
+	require.EqualValues(t, minReserve, size())
+
+	board.fail("write", reserveName)
+	s.Reserve(50 << 20)
+	require.ErrorIs(t, s.Sync(t.Context(), s.Append([]byte("not covered"))), errInjected)
+	require.NoFileExists(t, path)
 }

@@ -83,6 +83,7 @@ type Store struct {
 	found    *survey // what Open saw; nil after Recover
 	segments *segments
 	trash    trash
+	reserve  reserve
 
 	// Locks are taken in the order committing, syncMu, writeMu, mu.
 	committing chan struct{} // held by Recover, Commit, Backup and Close
@@ -138,6 +139,7 @@ func Open(ctx context.Context, dir string, o Options) (*Store, error) {
 		manifest:   found.manifest,
 		segments:   newSegments(d, found),
 		journal:    journal{disk: d, tag: found.tag},
+		reserve:    reserve{disk: d},
 		committing: make(chan struct{}, 1),
 		stop:       make(chan struct{}),
 	}
@@ -178,7 +180,7 @@ func (s *Store) Recover(checkpoint, journal func(record []byte) error) error {
 	s.workers.Go(s.notifyLoop)
 	err := s.journal.mark()
 	if err == nil {
-		err = s.disk.takeReserve()
+		err = s.reserve.take()
 	}
 	if err != nil {
 		_ = s.fail(err) // reported through Err and OnFail

@@ -11,10 +11,9 @@ import (
 const (
 	recordNote    byte = 1
 	recordHead    byte = 2
-	recordLane    byte = 3
-	recordBlock   byte = 4 // belongs to the lane before it
-	recordLoose   byte = 5
-	recordDelayed byte = 6
+	recordBlock   byte = 3 // repeats the head and names its lane, so that a salvage can use it alone
+	recordLoose   byte = 4
+	recordDelayed byte = 5
 )
 
 const (
@@ -33,6 +32,7 @@ type Image struct {
 
 	from    *Backlog
 	minPage int
+	short   bool // of memory
 	head    imageHead
 	lanes   []laneImage
 	delayed []Entry
@@ -57,9 +57,10 @@ type laneImage struct {
 	folds  []folding
 }
 
-// Capture returns the present state. If memory is short, Page writes out smaller lanes than usual.
+// Capture returns the present state. If memory is short, Page writes out
+// smaller lanes than usual, and Adopt lets go of the blocks that are being read too.
 func (b *Backlog) Capture(memoryIsShort bool) *Image {
-	m := &Image{from: b, minPage: minPage, head: imageHead{b.lastSeq, b.staleThrough, b.lastLane}}
+	m := &Image{from: b, minPage: minPage, short: memoryIsShort, head: imageHead{b.lastSeq, b.staleThrough, b.lastLane}}
 	if memoryIsShort {
 		m.minPage /= 32
 	}
@@ -110,7 +111,10 @@ func (m *Image) Page() error {
 				return err
 			}
 		} else if head := &l.copies[0]; head.data != nil && (len(l.copies) == 1 || l.copies[1].at.Segment == 0) {
-			head.at, l.segment = Location{}, 0 // one block is not worth keeping its segment for
+			// One block is not worth keeping its segment for, unless it is large and most of it.
+			if size := len(head.data); size < m.minPage || int(head.at.Offset) > size {
+				head.at, l.segment = Location{}, 0
+			}
 		}
 	}
 	return nil
@@ -180,7 +184,7 @@ func (m *Image) Adopt() {
 				continue
 			}
 			l.from.segment, blk.at = l.segment, at
-			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0) {
+			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0 || m.short) {
 				m.from.Resident -= blk.weight()
 				blk.data, blk.tail, blk.sealed = nil, nil, true
 			}
@@ -208,13 +212,14 @@ func (m *Image) Encode(whole bool, emit func(record []byte) error) error {
 	}
 	for i := range m.lanes {
 		l := &m.lanes[i]
-		put(recordLane, func() { codeLane(c, &l.id, &l.rank) })
 		off := l.off
 		putBlock := func(blk block) {
 			if whole && c.Err == nil {
 				c.Err, blk.at = blk.fetch(m.from.disk), Location{}
 			}
 			put(recordBlock, func() {
+				m.head.code(c)
+				codeLane(c, &l.id, &l.rank)
 				if blk.code(c, &off, m.from.indexes(l.id)); blk.at.Segment == 0 {
 					c.Buf = append(append(c.Buf, blk.data...), blk.tail...)
 				}
@@ -272,7 +277,8 @@ type Loader struct {
 	Backlog *Backlog
 	Restart bool // drop the transient entries
 	Note    func(Note) error
-	lane    *Lane
+	lane    *Lane // of the last block, and its rank
+	rank    Rank
 }
 
 // Load takes the next record, keeping no reference to it.
@@ -280,7 +286,7 @@ func (d *Loader) Load(record []byte) error {
 	if len(record) == 0 {
 		return codec.ErrMalformed
 	}
-	b, c := d.Backlog, codec.Reader(record[1:])
+	c := codec.Reader(record[1:])
 	switch record[0] {
 	case recordNote:
 		if len(c.Buf) == 0 {
@@ -288,21 +294,10 @@ func (d *Loader) Load(record []byte) error {
 		}
 		return d.Note(Note{c.Buf[0], c.Buf[1:]})
 	case recordHead:
-		var h imageHead
-		h.code(c)
-		if b.lastSeq, b.staleThrough, b.lastLane = h.lastSeq, h.staleThrough, max(h.lastLane, firstDynamic); d.Restart {
-			b.staleThrough = b.lastSeq
-		}
-	case recordLane:
-		var id LaneID
-		var rank Rank
-		if codeLane(c, &id, &rank); id == run {
-			d.lane = &Lane{id: run, tally: &b.Delayed}
-			b.delayed.runs.Push(rank, d.lane)
-		} else {
-			d.lane = b.Lane(id)
-		}
+		d.loadHead(c)
 	case recordBlock:
+		d.loadHead(c)
+		d.loadLane(c)
 		d.loadBlock(c)
 	case recordLoose:
 		return d.loadEntries(Loose, c.Buf)
@@ -314,9 +309,30 @@ func (d *Loader) Load(record []byte) error {
 	return c.Err
 }
 
+func (d *Loader) loadHead(c *codec.Codec) {
+	var h imageHead
+	h.code(c)
+	b := d.Backlog
+	if b.lastSeq, b.staleThrough, b.lastLane = h.lastSeq, h.staleThrough, max(h.lastLane, firstDynamic); d.Restart {
+		b.staleThrough = b.lastSeq
+	}
+}
+
+func (d *Loader) loadLane(c *codec.Codec) {
+	var id LaneID
+	var rank Rank
+	switch codeLane(c, &id, &rank); {
+	case id != run:
+		d.lane = d.Backlog.Lane(id)
+	case d.lane == nil || d.lane.id != run || d.rank != rank:
+		d.lane, d.rank = &Lane{id: run, tally: &d.Backlog.Delayed}, rank
+		d.Backlog.delayed.runs.Push(rank, d.lane)
+	}
+}
+
 func (d *Loader) loadBlock(c *codec.Codec) {
 	blk, off := &block{sealed: true}, 0
-	if blk.code(c, &off, d.lane != nil && d.Backlog.indexes(d.lane.id)); d.Restart {
+	if blk.code(c, &off, d.Backlog.indexes(d.lane.id)); d.Restart {
 		blk.left.merge(blk.transient, -1)
 		blk.transient = Tally{}
 	}
@@ -326,7 +342,7 @@ func (d *Loader) loadBlock(c *codec.Codec) {
 	switch {
 	case c.Err != nil || blk.left.Count <= 0:
 		return
-	case d.lane == nil || off < 0 || blk.at.Segment == 0 && (len(blk.data) == 0 || blk.fold.segment != 0) ||
+	case off < 0 || blk.at.Segment == 0 && (len(blk.data) == 0 || blk.fold.segment != 0) ||
 		blk.at.Segment != 0 && d.Backlog.disk == nil:
 		c.Fail(codec.ErrMalformed)
 		return

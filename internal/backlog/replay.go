@@ -101,6 +101,16 @@ func (b *Backlog) keep(e Entry) {
 	b.loose[e.Seq] = &e
 }
 
+// Started reports whether any entry loaded or replayed so far is with user code.
+func (b *Backlog) Started() bool {
+	for _, e := range b.loose {
+		if e.Flags&Started != 0 {
+			return true
+		}
+	}
+	return false
+}
+
 // Finish ends loading and replaying. It returns the loose entries, and the
 // lanes that hold any entry, both in order.
 func (b *Backlog) Finish() (loose []*Entry, lanes []*Lane) {

@@ -55,6 +55,10 @@ type Loader interface {
 	Replay(record, ops []byte) error
 	// Configure replaces the settings, which may have changed in the journal.
 	Configure(Config)
+	// Busy reports whether a message was with user code when the records ended.
+	Busy() bool
+	// ShareBlame says that other machines were busy too, so that any of them may have caused a crash.
+	ShareBlame()
 	// Finish makes the machine usable. After a crash, any message may have been delivered unrecorded.
 	Finish(crashed bool) error
 }
@@ -100,6 +104,7 @@ type Delivery struct {
 	Tag         uint64
 	Attempts    uint32 // failed before this one
 	Redelivered bool
+	Suspect     bool // was with user code during two crashes, and must go alone in the whole broker
 
 	// From a stream:
 	Private      bool // Data is the caller's to give away

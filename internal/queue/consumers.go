@@ -284,5 +284,7 @@ func (q *Queue) Fetch(dst []machine.Delivery, id, after uint64, limit machine.Li
 }
 
 func delivery(tag uint64, e *entry) machine.Delivery {
-	return machine.Delivery{Data: e.Data, Tag: tag, Attempts: e.Attempts, Redelivered: e.Flags&backlog.Redelivered != 0}
+	return machine.Delivery{
+		Data: e.Data, Tag: tag, Attempts: e.Attempts, Redelivered: e.Flags&backlog.Redelivered != 0, Suspect: e.Flags&backlog.Repeat != 0,
+	}
 }

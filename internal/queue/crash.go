@@ -41,7 +41,8 @@ func (s *isolation) tick(q *Queue) {
 }
 
 // takeBack makes ready the living messages that were loose when the process ended.
-func (q *Queue) takeBack(loose []*entry) {
+// If the blame is shared with other machines, only a repeat suspect was alone in the broker.
+func (q *Queue) takeBack(loose []*entry, shared bool) {
 	started := 0
 	for _, e := range loose {
 		if e.Flags&backlog.Started != 0 {
@@ -49,7 +50,7 @@ func (q *Queue) takeBack(loose []*entry) {
 		}
 	}
 	for _, e := range loose {
-		if e.Flags&backlog.Started != 0 && q.accuse(e, started == 1) {
+		if e.Flags&backlog.Started != 0 && q.accuse(e, started == 1 && (!shared || e.Flags&backlog.Repeat != 0)) {
 			q.kill(e, e.Flags&backlog.Keyed != 0, machine.AttemptLimit, "the process ended while handling it")
 		} else {
 			q.restore(e)

@@ -152,6 +152,7 @@ type loader struct {
 	backlog.Loader
 	q      *Queue
 	layout layout
+	shared bool
 }
 
 // Loader implements machine.Machine.
@@ -185,6 +186,10 @@ func (d *loader) Replay(record, ops []byte) error { return d.q.Backlog.Replay(re
 
 func (d *loader) Configure(cfg machine.Config) { d.q.Cfg = cfg }
 
+func (d *loader) Busy() bool { return d.q.Backlog.Started() }
+
+func (d *loader) ShareBlame() { d.shared = true }
+
 func (d *loader) Finish(crashed bool) error {
 	q := d.q
 	if crashed {
@@ -195,7 +200,7 @@ func (d *loader) Finish(crashed bool) error {
 	ownerless := d.findKeys(loose, lanes)
 	if d.Restart {
 		q.DeadDone(nil)
-		q.takeBack(loose)
+		q.takeBack(loose, d.shared)
 	} else if !d.arrange(loose) {
 		return codec.ErrMalformed
 	}

@@ -249,7 +249,9 @@ func (s *Stream) Fetch(dst []machine.Delivery, id, after uint64, limit machine.L
 				Private: p.cursor.Private, Partition: uint16(p.part.index), Offset: r.from, Time: e.Time,
 			})
 			if p.attempts != nil {
-				dst[len(dst)-1].Attempts = p.attempts[r.from]
+				d := &dst[len(dst)-1]
+				d.Attempts = p.attempts[r.from]
+				d.Suspect = repeats(r.from, p.suspect, d.Attempts)
 			}
 			limit.Count, limit.Bytes = limit.Count-1, limit.Bytes-len(e.Data)
 		}

@@ -41,9 +41,13 @@ func (i *isolation) review(s *Stream) {
 	}
 }
 
+// repeats reports whether a message is a suspect that has failed twice, given where the suspects end.
+func repeats(offset, suspect int64, attempts uint32) bool { return offset < suspect && attempts >= 2 }
+
 // takeBack counts an attempt for each message that was with user code when the
 // process ended. Only one that was out alone, or the one suspect out, can be blamed.
-func (s *Stream) takeBack(crashed bool) {
+// If the blame is shared with other machines, only a repeat suspect was alone in the broker.
+func (s *Stream) takeBack(crashed, shared bool) {
 	var all []*progress
 	var out, suspects int64
 	for _, name := range slices.Sorted(maps.Keys(s.groups)) {
@@ -59,7 +63,8 @@ func (s *Stream) takeBack(crashed bool) {
 		for _, r := range slices.Clone(p.out) {
 			for offset := r.from; offset < r.to; offset++ {
 				attempts := p.attempts[offset] + 1
-				if s.exhausted(attempts) && (out == 1 || suspects == 1 && offset < suspect) {
+				alone := (out == 1 || suspects == 1 && offset < suspect) && (!shared || repeats(offset, suspect, attempts-1))
+				if s.exhausted(attempts) && alone {
 					s.kill(p, offset, attempts, machine.AttemptLimit, "the process ended while handling it")
 				} else {
 					s.change(p, fact{kind: failed, span: span{from: offset}, attempts: attempts})

@@ -147,6 +147,7 @@ type loader struct {
 	backlog.Loader
 	s       *Stream
 	layouts []layout
+	shared  bool
 }
 
 // Loader implements machine.Machine. The stream must have been made with the same number of partitions.
@@ -207,6 +208,17 @@ func (d *loader) Replay(record, ops []byte) error { return d.s.Backlog.Replay(re
 
 func (d *loader) Configure(cfg machine.Config) { d.s.Cfg = cfg }
 
+func (d *loader) Busy() bool {
+	for _, g := range d.s.groups {
+		if slices.ContainsFunc(g.parts, func(p *progress) bool { return len(p.out) > 0 }) {
+			return true
+		}
+	}
+	return false
+}
+
+func (d *loader) ShareBlame() { d.shared = true }
+
 func (d *loader) Finish(crashed bool) error {
 	s := d.s
 	loose, _ := s.Backlog.Finish()
@@ -227,7 +239,7 @@ func (d *loader) Finish(crashed bool) error {
 	}
 	if d.Restart {
 		s.DeadDone(nil)
-		s.takeBack(crashed)
+		s.takeBack(crashed, d.shared)
 		return s.Fx.Err
 	}
 	for i := range d.layouts {

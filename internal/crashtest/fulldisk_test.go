@@ -1,0 +1,151 @@
+package crashtest
+
+import (
+	"fmt"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+)
+
+// A smallDisk refuses to write once a folder has reached its capacity.
+type smallDisk struct {
+	dir      string
+	capacity atomic.Int64
+}
+
+func newSmallDisk(t *testing.T, capacity int64) *smallDisk {
+	d := &smallDisk{dir: t.TempDir()}
+	d.capacity.Store(capacity)
+	return d
+}
+
+func (d *smallDisk) open(t *testing.T) *warren.Broker {
+	var cfg warren.Config
+	cfg.Storage.Fault = func(op, _ string) error {
+		if op == "write" && usage(d.dir) >= d.capacity.Load() {
+			return syscall.ENOSPC
+		}
+		return nil
+	}
+	return open(t, d.dir, cfg)
+}
+
+const bulky = 256 << 10
+
+// fill publishes until that has failed for a while, and returns the IDs that were confirmed.
+func fill(t *testing.T, to warren.Destination) (confirmed []uint64) {
+	for id, failures := uint64(0), 0; failures < 30; id++ {
+		err := to.Publish(t.Context(), warren.Message{Body: body(id, bulky)})
+		if err == nil {
+			confirmed, failures = append(confirmed, id), 0
+			continue
+		}
+		require.ErrorIs(t, err, warren.ErrStorage)
+		require.ErrorIs(t, err, syscall.ENOSPC)
+		failures++
+		time.Sleep(10 * time.Millisecond)
+	}
+	return confirmed
+}
+
+func awaitRepair(t *testing.T, b *warren.Broker) {
+	t.Helper()
+	eventually(t, "the broker takes messages again", func() bool { return b.Stats().Err == nil })
+}
+
+// With a fan-out, much more waits to be written than the journal holds.
+func TestFullDiskIsFreedByConsumers(t *testing.T) {
+	for _, width := range []int{1, 8} {
+		t.Run(fmt.Sprint("fan-out to ", width), func(t *testing.T) {
+			t.Parallel()
+			disk := newSmallDisk(t, 160*mib)
+			b := disk.open(t)
+			fan, err := b.DefaultVhost().Exchange("amq.fanout")
+			require.NoError(t, err)
+			for i := range width {
+				require.NoError(t, fan.Bind(t.Context(), declare(t, b, fmt.Sprint(i), warren.QueueConfig{}), warren.Binding{}))
+			}
+			confirmed := fill(t, fan)
+			require.Greater(t, len(confirmed)*width*bulky, 60*mib)
+
+			// Only the oldest messages, which were on disk before it filled, have to go.
+			got := make([][]*warren.Delivery, width)
+			for i, q := range b.DefaultVhost().Queues() {
+				got[i], err = take(t.Context(), q, len(confirmed)/2)
+				require.NoError(t, err)
+			}
+			awaitRepair(t, b)
+			require.NoError(t, fan.Publish(t.Context(), warren.Message{Body: body(1<<20, 8)}))
+
+			b = open(t, backup(t, b), warren.Config{})
+			for i, q := range b.DefaultVhost().Queues() {
+				all := ids(append(got[i], drain(t, q)...))
+				assert.Subset(t, all, append(confirmed, 1<<20))
+				assert.IsIncreasing(t, all)
+			}
+		})
+	}
+}
+
+func TestDiskFilledBySomeoneElse(t *testing.T) {
+	t.Parallel()
+	ctx, disk := t.Context(), newSmallDisk(t, 100*mib)
+	b := disk.open(t)
+	publish(t, declare(t, b, "q", warren.QueueConfig{}), 0, 100, 10_000)
+	require.NoError(t, b.Close())
+	disk.capacity.Store(0)
+
+	b = disk.open(t)
+	assert.ErrorIs(t, b.Stats().Err, syscall.ENOSPC)
+	q := declare(t, b, "q", warren.QueueConfig{})
+	err := q.Publish(ctx, warren.Message{Body: body(999, 8)})
+	assert.ErrorIs(t, err, warren.ErrStorage)
+	assert.NotErrorIs(t, err, warren.ErrUncertain)
+	_, err = b.DefaultVhost().DeclareQueue(ctx, "new", warren.QueueConfig{})
+	assert.ErrorIs(t, err, warren.ErrStorage)
+	require.NoError(t, declare(t, b, "transient", warren.QueueConfig{Transient: true}).Publish(ctx, warren.Message{}))
+
+	d, err := q.Get(ctx)
+	require.NoError(t, err)
+	require.NoError(t, d.Reject(nil))
+	// The next worker to start declares its queue too.
+	got, err := take(ctx, declare(t, b, "q", warren.QueueConfig{}), 49)
+	require.NoError(t, err)
+	assert.Equal(t, span(1, 50), ids(got))
+
+	disk.capacity.Store(100 * mib)
+	awaitRepair(t, b)
+	eventually(t, "the dead letter goes on", func() bool { return stats(t, q).Stuck == 0 })
+	publish(t, q, 100, 101, 8)
+	b = open(t, backup(t, b), warren.Config{})
+	assert.Equal(t, span(50, 101), ids(drain(t, queue(t, b, "q"))))
+	assert.Equal(t, span(0, 1), ids(drain(t, queue(t, b, "q.dead"))))
+}
+
+func TestCloseOnAFullDisk(t *testing.T) {
+	t.Parallel()
+	for capacity, stores := range map[int64]bool{0: false, 4 * mib: true} {
+		disk := newSmallDisk(t, 100*mib)
+		b := disk.open(t)
+		q := declare(t, b, "q", warren.QueueConfig{})
+		publish(t, q, 0, 10, 8)
+		disk.capacity.Store(capacity)
+		_, err := take(t.Context(), q, 4)
+		require.NoError(t, err)
+
+		err, want := b.Close(), span(4, 10)
+		if stores {
+			assert.NoError(t, err, "the reserve had room for all that there was to store")
+		} else {
+			assert.ErrorIs(t, err, syscall.ENOSPC)
+			want = span(0, 10)
+		}
+		assert.Equal(t, want, ids(drain(t, queue(t, open(t, disk.dir, warren.Config{}), "q"))))
+	}
+}

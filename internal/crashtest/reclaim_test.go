@@ -1,0 +1,144 @@
+package crashtest
+
+import (
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+)
+
+func awaitUsage(t *testing.T, dir string, most int64) {
+	t.Helper()
+	eventually(t, "the space is reclaimed", func() bool { return usage(dir) <= most })
+}
+
+func TestStuckMessagesPinNothing(t *testing.T) {
+	t.Parallel()
+	ctx, dir := t.Context(), t.TempDir()
+	b := open(t, dir, warren.Config{})
+	q := declare(t, b, "q", warren.QueueConfig{DeadLetter: warren.DeadLetter{Exchange: "missing"}})
+	idle := declare(t, b, "idle", warren.QueueConfig{})
+	const rounds, perRound, stuck = 4, 160, 1 << 20
+	for i := range uint64(rounds) {
+		publish(t, idle, i, i+1, 8)
+		require.NoError(t, q.Publish(ctx, warren.Message{Body: body(stuck, 8), Delay: time.Hour}))
+		publish(t, q, 0, perRound, bulky)
+		_, err := q.Get(ctx)
+		require.NoError(t, err)
+		dead, err := q.Get(ctx)
+		require.NoError(t, err)
+		require.NoError(t, dead.Reject(nil))
+		require.Len(t, drain(t, q), perRound-2)
+	}
+	awaitUsage(t, dir, 64*mib)
+
+	b = open(t, backup(t, b), warren.Config{})
+	s := stats(t, queue(t, b, "q"))
+	assert.Equal(t, []int{rounds, rounds, rounds}, []int{s.Ready, s.Delayed, s.Stuck})
+	assert.Equal(t, span(0, rounds), ids(drain(t, queue(t, b, "idle"))))
+}
+
+// Nothing else happens afterwards, so no later checkpoint would hide a leak.
+func TestSpaceComesBackWhenIdle(t *testing.T) {
+	const count = 400
+	for name, empty := range map[string]func(*testing.T, *warren.Queue){
+		"purge": func(t *testing.T, q *warren.Queue) {
+			_, err := q.Purge(t.Context())
+			require.NoError(t, err)
+		},
+		"delete": func(t *testing.T, q *warren.Queue) {
+			_, err := q.Delete(t.Context())
+			require.NoError(t, err)
+		},
+		"acknowledge all at once": func(t *testing.T, q *warren.Queue) {
+			c, err := q.Consume(t.Context(), warren.ConsumerConfig{Prefetch: warren.Unlimited})
+			require.NoError(t, err)
+			var held []*warren.Delivery
+			for len(held) < count {
+				batch, err := c.NextBatch(t.Context(), count)
+				require.NoError(t, err)
+				held = append(held, batch...)
+			}
+			time.Sleep(500 * time.Millisecond) // for a checkpoint that holds them
+			require.NoError(t, c.Ack(held...))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			dir := t.TempDir()
+			q := declare(t, open(t, dir, warren.Config{}), "q", warren.QueueConfig{})
+			publish(t, q, 0, count, bulky)
+			empty(t, q)
+			awaitUsage(t, dir, 64*mib)
+		})
+	}
+}
+
+func TestLargeMessagesLeaveMemoryAndStayPut(t *testing.T) {
+	t.Parallel()
+	const queues, size = 12, mib
+	dir, cfg := t.TempDir(), warren.Config{MemoryLimit: 4 * mib}
+	b := open(t, dir, cfg)
+	for i := range queues {
+		publish(t, declare(t, b, fmt.Sprint(i), warren.QueueConfig{}), 0, 1, size)
+	}
+	require.NoError(t, b.Close())
+
+	// Looking at a queue reads its first message.
+	var rewrites atomic.Int64
+	cfg.Storage.Fault = func(op, path string) error {
+		if op == "create" && strings.HasSuffix(path, ".seg") {
+			rewrites.Add(1)
+		}
+		return nil
+	}
+	b = open(t, dir, cfg)
+	for _, q := range b.DefaultVhost().Queues() {
+		assert.Equal(t, 1, stats(t, q).Ready)
+	}
+	eventually(t, "there is room in memory", func() bool { return !b.MemoryLimitReached() })
+	require.NoError(t, b.Close())
+	assert.Zero(t, rewrites.Load())
+	assert.Less(t, len(files(t, dir)["checkpoint"]), size)
+}
+
+// A checkpoint cannot free what consumers hold, so it is not worth repeating.
+func TestNoCheckpointStormAtTheMemoryLimit(t *testing.T) {
+	t.Parallel()
+	var checkpoints atomic.Int64
+	cfg := warren.Config{MemoryLimit: mib}
+	cfg.Storage.Fault = func(op, path string) error {
+		if op == "rename" && strings.HasSuffix(path, "checkpoint") {
+			checkpoints.Add(1)
+		}
+		return nil
+	}
+	b := open(t, t.TempDir(), cfg)
+	q := declare(t, b, "q", warren.QueueConfig{})
+	const small = 2000
+	publish(t, q, 0, small, 8)
+	publish(t, q, small, small+1, 2*mib)
+	var held []*warren.Delivery
+	for range small + 1 {
+		d, err := q.Get(t.Context())
+		require.NoError(t, err)
+		held = append(held, d)
+	}
+	require.True(t, b.MemoryLimitReached())
+	waited := make(chan error)
+	go func() { waited <- b.WaitForMemory(t.Context()) }()
+	before, start := checkpoints.Load(), time.Now()
+	for i, d := range held {
+		if require.NoError(t, d.Ack()); i%10 == 0 {
+			time.Sleep(time.Millisecond)
+		}
+	}
+	require.NoError(t, <-waited)
+	assert.Less(t, checkpoints.Load()-before, 4+int64(time.Since(start)/(100*time.Millisecond)))
+}
