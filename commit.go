@@ -1,7 +1,6 @@
 package warren
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -105,12 +104,12 @@ func (c *commit) followUp() {
 }
 
 // lock takes the locks of c.hosts, which may be in any order and repeat.
-func (c *commit) lock() {
+func (c *commit) lock(now int64) {
 	if len(c.hosts) > 1 {
 		slices.SortFunc(c.hosts, compareHosts)
 		c.hosts = slices.Compact(c.hosts)
 	}
-	c.now, c.journals = c.broker.clock.Now(), false
+	c.now, c.journals = now, false
 	for _, h := range c.hosts {
 		if h.mu.Lock(); h.durable {
 			h.fx.Log, c.journals = &c.log, true
@@ -151,6 +150,19 @@ func (c *commit) include(items []item) {
 			c.hosts, last = append(c.hosts, h), h
 		}
 	}
+}
+
+// arrival returns the time for items that go to c.hosts. A lone one may get a rough
+// time, if that will show only in the age of the oldest message.
+func (c *commit) arrival(items []item) int64 {
+	rough := len(items) == 1 && len(c.settles) == 0 && items[0].TTL == machine.Never && items[0].Delay == 0
+	for i := 0; rough && i < len(c.hosts); i++ {
+		rough = c.hosts[i].rules.Load().timeless
+	}
+	if rough {
+		return c.broker.clock.Recent()
+	}
+	return c.broker.clock.Now()
 }
 
 // stores reports whether h journals the item.
@@ -206,7 +218,7 @@ func (c *commit) attempt(items []item) (done int, room <-chan struct{}, ticket s
 		defer c.lockConsumers()()
 	}
 	c.include(items)
-	c.lock()
+	c.lock(c.arrival(items))
 	var blocker *host
 	if c.mode == everything {
 		blocker, err = c.admitAll(items)
@@ -270,14 +282,20 @@ func (c *commit) admit(it *item) (blocker *host) {
 	var refusal error
 	for _, h := range targets {
 		wait, err := c.verdict(it, h, backlog.Tally{})
-		if refusal = cmp.Or(refusal, err); wait && blocker == nil {
+		if refusal == nil {
+			refusal = err
+		}
+		if wait && blocker == nil {
 			blocker = h
 		}
 	}
 	if blocker != nil && (refusal == nil || c.mode == eachQueue) {
 		return blocker
 	}
-	if it.err = cmp.Or(refusal, c.deserted(targets)); it.err == nil {
+	if refusal == nil {
+		refusal = c.deserted(targets)
+	}
+	if it.err = refusal; refusal == nil {
 		return nil
 	}
 	it.end = it.first

@@ -161,7 +161,7 @@ func (h *host) forward(next []*host) []*host {
 	fates := c.addDeadLetters(h, rules, letters)
 	c.include(c.items)
 	c.hosts = append(c.hosts, h)
-	c.lock()
+	c.lock(c.broker.clock.Now())
 	if h.outbox.busy = false; h.ended == nil {
 		c.moveDeadLetters(h, fates)
 	}

@@ -123,8 +123,9 @@ func (c *commit) seal(d *draft, first int) *item {
 		data = buf[start:len(buf):len(buf)]
 	}
 	c.buf, c.size = buf, c.size+len(data)
-	c.items = append(c.items, item{first: first, end: len(c.targets), index: len(c.items)})
+	c.items = append(c.items, item{})
 	it := &c.items[len(c.items)-1]
+	it.first, it.end, it.index = first, len(c.targets), len(c.items)-1
 	it.Data, it.Size, it.TTL, it.Delay = data, uint32(len(d.body)), machine.Never, d.delay
 	if p := &c.props; len(d.properties) > 0 {
 		if it.Priority, it.Transient = p.Priority, transient(p); p.Flags&field.HasExpiration != 0 {

@@ -46,6 +46,7 @@ type rules struct {
 	machine    machine.Config
 	backoff    Backoff
 	deadLetter DeadLetter
+	timeless   bool // no setting depends on when a message arrived
 }
 
 func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored bool) {
@@ -66,7 +67,7 @@ func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored b
 func (h *host) run(cmd *machine.Command) (machine.Result, storage.Ticket) {
 	c := newCommit(h.vhost.broker)
 	c.hosts = append(c.hosts, h)
-	c.lock()
+	c.lock(c.broker.clock.Now())
 	r := h.apply(c.now, cmd)
 	ticket := c.unlock()
 	c.free()

@@ -211,6 +211,7 @@ func (c *QueueConfig) rules() *rules {
 		TwoPriorities: k.TwoPriorities, AdmitOneOver: k.AdmitOneOver, CarryAttempts: k.CarryAttempts, HeadOnly: k.HeadOnly,
 		KeepActive: k.KeepActive, EagerFailover: k.EagerFailover, EmptyWhenUnacked: k.EmptyWhenUnacked,
 	}}
+	r.timeless = r.machine.TTL == machine.Never && c.Deduplication.Window == 0
 	if k.RequeueToFront {
 		r.machine.Requeue = machine.ToFront
 	} else if k.RequeueToBack {

@@ -21,15 +21,35 @@ type router struct {
 	matched []*node
 	visited []*Exchange
 	seen    map[*Exchange]struct{} // replaces searching visited, once that is long
+	last    memo
+}
+
+// A memo is a route that depended only on its key. It holds until the topology changes.
+type memo struct {
+	from    *node
+	key     string
+	version uint64
+	hosts   []*host
 }
 
 // route appends the hosts that a message reaches from n, each once and in the order of locking.
 func (r *router) route(dst []*host, n *node, a *address) []*host {
-	if n.host != nil && len(a.cc)+len(a.bcc) == 0 {
+	oneKey, m := len(a.cc)+len(a.bcc) == 0, &r.last
+	switch {
+	case oneKey && n.host != nil:
 		return append(dst, n.host)
+	case !oneKey || m.from != n || m.key != a.key || m.version != n.vhost.broker.mu.version.Load():
+		return r.search(dst, n, a, oneKey)
+	case len(m.hosts) == 1:
+		return append(dst, m.hosts[0])
 	}
+	return append(dst, m.hosts...)
+}
+
+func (r *router) search(dst []*host, n *node, a *address, byKey bool) []*host {
 	v, first := n.vhost, len(dst)
 	v.broker.mu.RLock()
+	version := v.broker.mu.version.Load()
 	start := n.exchange
 	if start == nil {
 		dst, start = append(dst, n.host), v.exchanges[""]
@@ -39,6 +59,7 @@ func (r *router) route(dst []*host, n *node, a *address) []*host {
 	for i := 0; i < len(r.visited) && start != nil; i++ {
 		x := r.visited[i]
 		r.match(x, a)
+		byKey = byKey && x.cfg.Kind != Headers && x.cfg.HashHeader == "" && x.cfg.HashProperty == 0
 		for _, m := range r.matched {
 			if m.host != nil {
 				dst = append(dst, m.host)
@@ -55,6 +76,9 @@ func (r *router) route(dst []*host, n *node, a *address) []*host {
 	if len(dst)-first > 1 {
 		slices.SortFunc(dst[first:], compareHosts)
 		dst = dst[:first+len(slices.Compact(dst[first:]))]
+	}
+	if byKey {
+		r.last = memo{n, a.key, version, append(r.last.hosts[:0], dst[first:]...)}
 	}
 	return dst
 }

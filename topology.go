@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/warren/warren/internal/codec"
 	"github.com/warren/warren/internal/machine"
@@ -14,10 +15,21 @@ import (
 
 // topology is the vhosts and all that is declared in them.
 type topology struct {
-	mu     sync.RWMutex
+	mu     versionedLock
 	vhosts map[string]*Vhost
 	nodes  map[uint64]*node
 	lastID uint64
+}
+
+// A versionedLock counts its writers, so that what was read under it can be reused without it.
+type versionedLock struct {
+	sync.RWMutex
+	version atomic.Uint64
+}
+
+func (l *versionedLock) Lock() {
+	l.RWMutex.Lock()
+	l.version.Add(1)
 }
 
 type op uint8

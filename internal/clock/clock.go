@@ -15,6 +15,11 @@ type Clock struct {
 	start  time.Time
 	origin atomic.Int64 // the reading at start, plus every advance
 
+	recent atomic.Int64 // a reading that may be reused, or 0
+	reads  atomic.Uint32
+	mark   atomic.Int64 // the reading at the last multiple of burst reads
+	forget Timer        // clears recent
+
 	firing sync.RWMutex // shared while callbacks run, so that Stop can wait for them
 
 	mu      sync.Mutex
@@ -35,11 +40,27 @@ type Timer struct {
 func New() *Clock {
 	c := &Clock{start: time.Now()}
 	c.origin.Store(c.start.UnixNano())
+	c.forget.Fire = func() { c.recent.Store(0) }
 	return c
 }
 
 // Now never goes backwards, whatever happens to the wall clock.
 func (c *Clock) Now() int64 { return c.origin.Load() + int64(time.Since(c.start)) }
+
+// Recent is Now, unless it is being called so often that reading the time would be much of
+// the callers' work. Then it repeats one reading for a millisecond, and as long as a timer is late.
+func (c *Clock) Recent() int64 {
+	if t := c.recent.Load(); t != 0 {
+		return t
+	}
+	const burst, life = 256, int64(time.Millisecond)
+	now := c.Now()
+	if c.reads.Add(1)%burst == 0 && now-c.mark.Swap(now) < 2*life {
+		c.recent.Store(now)
+		c.Set(&c.forget, now+life)
+	}
+	return now
+}
 
 // Add returns t+d, saturating instead of wrapping round.
 func Add(t int64, d time.Duration) int64 {

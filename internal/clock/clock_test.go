@@ -58,3 +58,21 @@ func TestAdvanceBringsTheAlarmForward(t *testing.T) {
 		time.Sleep(time.Second)
 	})
 }
+
+func TestRecentLagsOnlyInABurst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := New()
+		defer c.Stop()
+		lag := func(step time.Duration) (most time.Duration) {
+			for range 5000 {
+				time.Sleep(step)
+				most = max(most, time.Duration(c.Now()-c.Recent()))
+			}
+			return most
+		}
+		assert.InDelta(t, time.Millisecond, lag(time.Microsecond), float64(time.Microsecond))
+		c.Advance(time.Hour)
+		assert.Equal(t, c.Now(), c.Recent())
+		assert.Zero(t, lag(100*time.Microsecond))
+	})
+}

@@ -1,0 +1,59 @@
+package warren_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+)
+
+func TestRepeatedKeyFollowsTheTopology(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		x := f.exchange("x", warren.ExchangeConfig{})
+		a, b := f.queue("a", warren.QueueConfig{}), f.queue("b", warren.QueueConfig{})
+		f.bind(x, a, "")
+		f.publish(x, "1", "2")
+		f.bind(x, b, "")
+		f.publish(x, "3", "4")
+		require.NoError(t, x.Unbind(t.Context(), a, warren.Binding{}))
+		f.publish(x, "5")
+		assert.Equal(t, []string{"1", "2", "3", "4"}, f.drain(a))
+		assert.Equal(t, []string{"3", "4", "5"}, f.drain(b))
+	})
+}
+
+func TestRepeatedKeyStillRoutesByHeaders(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		front, x := f.exchange("front", warren.ExchangeConfig{}), f.exchange("x", warren.ExchangeConfig{Kind: warren.Headers})
+		f.bind(front, x, "")
+		for _, name := range []string{"a", "b"} {
+			require.NoError(t, x.Bind(t.Context(), f.queue(name, warren.QueueConfig{}), warren.Binding{Headers: map[string]any{"to": name}}))
+		}
+		for _, name := range []string{"a", "b", "a"} {
+			f.send(front, warren.Message{Headers: map[string]any{"to": name}, Body: []byte(name)})
+		}
+		assert.Equal(t, []string{"a", "a"}, f.drain(f.lookup("a")))
+		assert.Equal(t, []string{"b"}, f.drain(f.lookup("b")))
+	})
+}
+
+func TestTimesStayExactAfterABurst(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		const span = time.Second
+		busy := f.queue("busy", warren.QueueConfig{Transient: true})
+		short, plain := f.queue("short", warren.QueueConfig{TTL: span}), f.queue("plain", warren.QueueConfig{})
+		for range 1024 {
+			f.publish(busy, "")
+		}
+		f.pass(time.Millisecond / 2)
+		f.publish(short, "queue's TTL")
+		f.send(plain, warren.Message{Body: []byte("own TTL"), TTL: span})
+		f.send(plain, warren.Message{Body: []byte("delayed"), Delay: span})
+		f.pass(span - time.Millisecond/4)
+		assert.Equal(t, []string{"queue's TTL"}, f.drain(short))
+		assert.Equal(t, []string{"own TTL"}, f.drain(plain))
+	})
+}
