@@ -8,33 +8,35 @@ import (
 	"github.com/warren/warren/internal/machine"
 )
 
-// patience is how long a suspect is left alone. A consumer that acknowledges
-// only whole batches would otherwise wait for ever.
+// patience is how long a suspect is left alone. A consumer that acknowledges only
+// whole batches would otherwise wait for ever. A repeat suspect gets longer with each attempt.
 const patience = 5 * time.Second
 
 // isolation delivers the messages that were with user code during a crash one
 // at a time, so that another crash shows which of them is the cause.
 type isolation struct {
-	alone     uint64 // the Seq of the suspect that is out; nothing else is delivered meanwhile
-	until     int64  // 0 for as long as it takes
-	impatient bool   // patience has run out once, so only repeat suspects go alone
+	alone uint64 // the Seq of the suspect that is out; nothing else is delivered meanwhile
+	until int64
+	// Once patience has run out, only repeat suspects go alone; after a second time, none.
+	impatience uint8
 }
 
 func (s *isolation) isolate(q *Queue, e *entry) {
-	switch {
-	case e.Flags&backlog.Repeat != 0:
-		s.alone, s.until = e.Seq, 0
-	case !s.impatient:
-		s.alone, s.until = e.Seq, clock.Add(q.Now, patience)
+	wait, repeat := patience, e.Flags&backlog.Repeat != 0
+	if repeat {
+		wait <<= min(e.Attempts, 10)
+	}
+	if s.impatience == 0 || s.impatience == 1 && repeat {
+		s.alone, s.until = e.Seq, clock.Add(q.Now, wait)
 		q.WakeBy(s.until)
 	}
 }
 
 func (s *isolation) tick(q *Queue) {
 	switch {
-	case s.alone == 0 || s.until == 0:
+	case s.alone == 0:
 	case s.until <= q.Now:
-		*s = isolation{impatient: true}
+		*s = isolation{impatience: s.impatience + 1}
 	default:
 		q.WakeBy(s.until)
 	}

@@ -63,7 +63,7 @@ func (q *Queue) codeScalars(c *codec.Codec) {
 	codec.Int(c, &q.Fx.Wake)
 	codec.Int(c, &q.crash.alone)
 	codec.Int(c, &q.crash.until)
-	c.Bool(&q.crash.impatient)
+	codec.Int(c, &q.crash.impatience)
 	c.Bool(&q.Stalled)
 }
 

@@ -210,6 +210,15 @@ func TestConsumerOfBatchesOutwaitsIsolation(t *testing.T) {
 	assert.Len(t, r.fetch(), 1)
 	r.pass(patience)
 	assert.Len(t, r.fetch(), 4)
+
+	r.settle(machine.Ack)
+	r.Restart(true)
+	r.subscribe(10)
+	r.pass(patience)
+	assert.Len(t, r.fetch(), 1, "a repeat suspect is given longer")
+	r.pass(time.Minute)
+	r.pass(time.Minute)
+	assert.Len(t, r.fetch(), 4)
 }
 
 func TestTwoPrioritiesShareTwoToOne(t *testing.T) {
