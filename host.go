@@ -163,7 +163,9 @@ func (h *host) release() (more bool) {
 			c.wake()
 		}
 	}
-	fx.Woken = fx.Woken[:0]
+	if fx.Woken = fx.Woken[:0]; fx.Recalled != nil {
+		h.recall()
+	}
 	wake := fx.Wake
 	if h.replica != nil && !h.replica.leading {
 		wake = 0

@@ -85,9 +85,16 @@ func (e *edit) declareQueue(v *Vhost, s *step) error {
 	default:
 		err = e.redeclare(h.queue, s)
 	}
-	if target := s.Queue.DeadLetter.Queue; err == nil && target != "" {
-		n := e.node
-		err = e.declareQueue(v, n.host.deadLetterQueue(target))
+	if err != nil {
+		return err
+	}
+	return e.declareDeadLetterQueue(v, s.Queue.DeadLetter.Queue)
+}
+
+// declareDeadLetterQueue makes the target, if it has one, of the host just declared.
+func (e *edit) declareDeadLetterQueue(v *Vhost, name string) (err error) {
+	if n := e.node; name != "" {
+		err = e.declareQueue(v, n.host.deadLetterQueue(name))
 		e.node = n
 	}
 	return err

@@ -119,12 +119,10 @@ func (e *edit) declareStream(v *Vhost, s *step) (err error) {
 	default:
 		err = e.redeclareStream(h.stream, s)
 	}
-	if target := s.Stream.DeadLetter.Queue; err == nil && target != "" {
-		n := e.node
-		err = e.declareQueue(v, n.host.deadLetterQueue(target))
-		e.node = n
+	if err != nil {
+		return err
 	}
-	return err
+	return e.declareDeadLetterQueue(v, s.Stream.DeadLetter.Queue)
 }
 
 func (e *edit) redeclareStream(old *Stream, s *step) error {

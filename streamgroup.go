@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
 )
 
@@ -80,19 +81,38 @@ func (g *Group) Seek(ctx context.Context, to Position) error {
 	if err := g.change(ctx, machine.Seek, to); err != nil {
 		return err
 	}
-	// Members would find out at their next fetch, but they may have fetched ahead.
+	// Members are being recalled, but none here may hand out what it had fetched once this returns.
 	h := &g.stream.host
 	h.mu.Lock()
 	consumers := slices.Collect(maps.Values(h.consumers))
 	h.mu.Unlock()
 	for _, c := range consumers {
-		_ = c.control(func() { // one that has ended holds nothing
-			if c.spec.Group == g.name {
-				c.withdraw(machine.Rewind)
-			}
-		})
+		if c.spec.Group == g.name {
+			c.rewind()
+		}
 	}
 	return nil
+}
+
+// recall takes back what members have prefetched, so that one whose user is busy
+// or idle keeps no partition from its next owner. It needs the host's lock.
+func (h *host) recall() {
+	for _, id := range h.fx.Recalled {
+		c := h.consumers[id]
+		if h.replica != nil {
+			if c = nil; h.replica.feeds[id] != nil {
+				c = h.replica.feeds[id].consumer
+			}
+		}
+		if clk := h.vhost.broker.clock; c != nil {
+			clk.Set(&clock.Timer{Fire: c.rewind}, clk.Now())
+		}
+	}
+	h.fx.Recalled = nil
+}
+
+func (c *Consumer) rewind() {
+	_ = c.control(func() { c.withdraw(machine.Rewind) }) // one that has ended holds nothing
 }
 
 // SkipRemoved lets a group go on after [ErrOvertaken]. It moves to the oldest message

@@ -220,6 +220,17 @@ func TestGroupKeepsOrderWhileMembersComeAndGo(t *testing.T) {
 	})
 }
 
+func TestGroupMemberThatIsNotReadingGivesUpAPartition(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		s := f.stream("s", warren.StreamConfig{Partitions: 2})
+		f.publish(s, "a", "b", "c", "d")
+		idle := f.join(f.group(s, "g"), warren.ConsumerConfig{})
+		c := f.join(f.group(s, "g"), warren.ConsumerConfig{})
+		assert.Equal(t, []string{"b", "d"}, bodiesOf([]*warren.Delivery{f.next(c), f.next(c)}))
+		assert.Equal(t, []string{"a", "c"}, bodiesOf(f.available(idle)))
+	})
+}
+
 func TestGroupSpreadsPartitionsOverCallers(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
 		s := f.stream("s", warren.StreamConfig{Partitions: 6})

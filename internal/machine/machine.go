@@ -66,10 +66,11 @@ type Loader interface {
 // Effects is what a machine asks of its host, which reads it after each command.
 type Effects struct {
 	backlog.Ledger
-	Woken  []uint64 // consumers with something to fetch; the host empties it
-	Wake   int64    // when a Tick is needed; 0 for never
-	Dying  bool     // DeadLetters has more; the host clears it
-	Unused bool     // it should be deleted; the host clears it
+	Woken    []uint64 // consumers with something to fetch; the host empties it
+	Recalled []uint64 // consumers that should send Rewind even if nobody is reading from them; the host empties it
+	Wake     int64    // when a Tick is needed; 0 for never
+	Dying    bool     // DeadLetters has more; the host clears it
+	Unused   bool     // it should be deleted; the host clears it
 }
 
 // A Message is an envelope with the few facts that a machine acts on.

@@ -2,7 +2,6 @@ package queue
 
 import (
 	"cmp"
-	"encoding/binary"
 	"flag"
 	"fmt"
 	"maps"
@@ -33,13 +32,7 @@ func host(t testing.TB, cfg machine.Config) *machinetest.Host {
 	return machinetest.New(t, func(fx *machine.Effects, disk backlog.Disk) machine.Machine { return New(cfg, fx, disk) })
 }
 
-func numbered(id int, key string, size int) machine.Message {
-	body := make([]byte, max(size, 4))
-	binary.BigEndian.PutUint32(body, uint32(id))
-	return machinetest.Message(key, body)
-}
-
-func numberOf(data []byte) int { return int(binary.BigEndian.Uint32(machinetest.Body(data))) }
+var numbered, numberOf = machinetest.Numbered, machinetest.NumberOf
 
 // A sim runs one random history on the model, on a queue left in memory, and on a
 // twin that is paged and replaced by its snapshot at random. All three must agree.

@@ -209,6 +209,7 @@ func (s *Stream) wake(c *consumer) {
 func (s *Stream) askBack(c *consumer) {
 	if !c.wantedBack && !c.cancelled {
 		c.wantedBack, c.woken = true, false
+		s.Fx.Recalled = append(s.Fx.Recalled, c.id)
 		s.wake(c)
 	}
 }

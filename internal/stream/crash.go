@@ -27,7 +27,7 @@ func (i *isolation) admit(s *Stream, c *consumer, r *run) bool {
 		return c.group.name == ""
 	}
 	if r.from < r.of.suspect && !i.impatient {
-		wait := patience << min(max(r.of.attempts[r.from], 1)-1, 6)
+		wait := patience << min(max(r.of.attempts[r.from], 1)-1, 10)
 		r.to, *i = r.from+1, isolation{consumer: c.id, tag: r.tag, until: clock.Add(s.Now, wait)}
 		s.WakeBy(i.until)
 	}

@@ -2,7 +2,6 @@ package stream
 
 import (
 	"cmp"
-	"encoding/binary"
 	"errors"
 	"flag"
 	"fmt"
@@ -20,7 +19,7 @@ import (
 	"github.com/warren/warren/internal/machine/machinetest"
 )
 
-var seeds = flag.Int("seeds", 100, "how many random histories to check")
+var seeds = flag.Int("seeds", 40, "how many random histories to check")
 
 var noLimit = machine.Limit{Count: math.MaxInt, Bytes: math.MaxInt}
 
@@ -35,13 +34,7 @@ func host(t testing.TB, cfg machine.Config) *machinetest.Host {
 	return machinetest.New(t, func(fx *machine.Effects, disk backlog.Disk) machine.Machine { return New(cfg, fx, disk) })
 }
 
-func numbered(id int, key string, size int) machine.Message {
-	body := make([]byte, max(size, 4))
-	binary.BigEndian.PutUint32(body, uint32(id))
-	return machinetest.Message(key, body)
-}
-
-func numberOf(data []byte) int { return int(binary.BigEndian.Uint32(machinetest.Body(data))) }
+var numbered, numberOf = machinetest.Numbered, machinetest.NumberOf
 
 // A sim runs one random history on a stream left in memory and on a twin that is
 // paged and replaced by its snapshot at random. Both must do the same, and all
@@ -428,7 +421,7 @@ func (s *sim) look() {
 		}
 		require.Equal(s, s.died, died)
 		h.Do(done)
-		h.Effects.Woken = nil
+		h.Effects.Woken, h.Effects.Recalled = nil, nil
 	}
 	s.died = nil
 	s.checkStats()

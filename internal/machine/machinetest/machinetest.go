@@ -3,6 +3,7 @@ package machinetest
 
 import (
 	"bytes"
+	"encoding/binary"
 	"io/fs"
 	"maps"
 	"slices"
@@ -187,18 +188,19 @@ func (h *Host) load(restart, crashed bool, image, journal [][]byte) {
 	h.Commit()
 }
 
-// Message returns a message with no TTL, and with an ordering key unless key is empty.
-func Message(key string, body []byte) machine.Message {
-	data := envelope.Begin(nil, "", "")
+// Numbered returns a message whose body, of at least 4 bytes, starts with id. It has an ordering key unless key is empty.
+func Numbered(id int, key string, size int) machine.Message {
+	data, body := envelope.Begin(nil, "", ""), make([]byte, max(size, 4))
 	if key != "" {
 		data = envelope.AppendNotes(data, 0, &envelope.Notes{OrderingKey: key})
 	}
+	binary.BigEndian.PutUint32(body, uint32(id))
 	return machine.Message{Data: append(data, body...), Size: uint32(len(body)), TTL: machine.Never, Keyed: key != ""}
 }
 
-// Body returns the body in an envelope.
-func Body(data []byte) []byte {
+// NumberOf returns the id in the envelope of a Numbered message.
+func NumberOf(data []byte) int {
 	var v envelope.View
 	v.Open(data)
-	return v.Body
+	return int(binary.BigEndian.Uint32(v.Body))
 }
