@@ -265,7 +265,7 @@ func (h *host) peek(ctx context.Context, limit machine.Limit) (found []machine.D
 		return a.deliveries, a.err
 	}
 	err = h.read(func(m machine.Machine) (err error) {
-		found, err = m.Peek(limit)
+		found, err = m.Peek(h.vhost.broker.clock.Now(), limit)
 		return err
 	})
 	return found, err

@@ -77,7 +77,7 @@ func (r *replica) answer(q *query, dst []machine.Delivery) answer {
 	case q.kind == queryStats:
 		a.stats = new(l.Machine.Stats())
 	case q.kind == queryPeek:
-		a.deliveries, a.err = l.Machine.Peek(q.limit)
+		a.deliveries, a.err = l.Machine.Peek(r.cluster.broker.clock.Now(), q.limit)
 	default:
 		a.deliveries, a.err = l.Machine.Fetch(dst, q.consumer, q.after, q.limit)
 	}

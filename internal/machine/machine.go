@@ -29,7 +29,7 @@ type Machine interface {
 	// DeadLetters returns the next entries waiting for their target, in order of Seq.
 	// The slice is valid until the next command.
 	DeadLetters() []backlog.Entry
-	Peek(limit Limit) ([]Delivery, error)
+	Peek(now int64, limit Limit) ([]Delivery, error)
 	Stats() Stats
 
 	// Capture returns the state at this moment. Unless exact is set it may

@@ -34,7 +34,7 @@ func FuzzLoad(f *testing.F) {
 			}
 			r.do(done)
 		}
-		_, _ = r.Peek(noLimit)
+		_, _ = r.Peek(0, noLimit)
 		r.Stats()
 		r.do(machine.Command{Kind: machine.Purge})
 	})

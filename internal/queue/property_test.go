@@ -313,7 +313,7 @@ func (s *sim) checkStats() {
 	if ready := s.ready(); s.keys == 0 {
 		require.EqualValues(s, len(ready), stats.Ready.Count)
 		require.False(s, len(ready) > 0 && ready[0].expires != 0 && ready[0].expires <= s.now, "the head is past its time")
-		shown, err := s.twin.Peek(machine.Limit{Count: 1, Bytes: 1})
+		shown, err := s.twin.Peek(0, machine.Limit{Count: 1, Bytes: 1})
 		require.NoError(s, err)
 		require.Len(s, shown, min(len(ready), 1))
 		for _, d := range shown {

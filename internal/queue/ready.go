@@ -275,10 +275,10 @@ func (q *Queue) purge() int {
 }
 
 // Peek implements machine.Machine. It shows ready messages, highest priority first.
-func (q *Queue) Peek(limit machine.Limit) (found []machine.Delivery, err error) {
+func (q *Queue) Peek(now int64, limit machine.Limit) (found []machine.Delivery, err error) {
 	more := limit.Count > 0
 	show := func(e *entry) bool {
-		if more && (e.Expires == 0 || e.Expires > q.Now) {
+		if more && (e.Expires == 0 || e.Expires > max(now, q.Now)) {
 			shown := *e
 			q.markRedelivered(&shown)
 			found = append(found, delivery(0, &shown))

@@ -39,7 +39,7 @@ func message(body string) machine.Message {
 
 func contents(t *testing.T, s *State) (bodies []string) {
 	t.Helper()
-	found, err := s.Machine.Peek(machine.Limit{Count: 1 << 20, Bytes: 1 << 20})
+	found, err := s.Machine.Peek(0, machine.Limit{Count: 1 << 20, Bytes: 1 << 20})
 	require.NoError(t, err)
 	for _, d := range found {
 		bodies = append(bodies, string(d.Data))

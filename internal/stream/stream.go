@@ -182,7 +182,7 @@ func (s *Stream) inOrder() []*consumer {
 }
 
 // Peek implements machine.Machine. It shows the oldest messages, partition by partition.
-func (s *Stream) Peek(limit machine.Limit) (found []machine.Delivery, err error) {
+func (s *Stream) Peek(_ int64, limit machine.Limit) (found []machine.Delivery, err error) {
 	for i := 0; i < len(s.parts) && limit.Count > 0 && limit.Bytes > 0 && err == nil; i++ {
 		err = s.Backlog.Scan(s.parts[i].lane, func(e *backlog.Entry) bool {
 			found = append(found, machine.Delivery{Data: e.Data, Partition: uint16(i), Offset: int64(e.Seq) - 1, Time: e.Time})

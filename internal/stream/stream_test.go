@@ -337,7 +337,7 @@ func FuzzLoad(f *testing.F) {
 		}
 		_ = r.subscribe(5, 10, at(machine.Time, epoch+7))
 		_, _ = r.Fetch(nil, 5, 0, noLimit)
-		_, _ = r.Peek(noLimit)
+		_, _ = r.Peek(0, noLimit)
 		r.Stats()
 	})
 }
