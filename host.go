@@ -207,12 +207,13 @@ func (h *host) followUp(next []*host) []*host {
 	unused := h.fx.Unused
 	h.fx.Unused = false
 	h.mu.Unlock()
-	if unused {
+	// Dead letters go first, or they would be deleted with the queue.
+	if next = h.forward(next); unused {
 		// This fails if a consumer has come meanwhile, or the broker is closing.
 		v := h.vhost
 		_, _, _ = v.broker.changeNow(&step{Op: opDrop, Vhost: v.name, VhostID: v.id, ID: h.id, IfUnused: true})
 	}
-	return h.forward(next)
+	return next
 }
 
 func (h *host) tick() { h.send(&machine.Command{Kind: machine.Tick}) }
