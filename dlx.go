@@ -295,7 +295,9 @@ func (c *commit) addDeadLetter(h *host, r *rules, e *backlog.Entry) (stopped boo
 		c.routeToQueue(h, deadName(h.name))
 	}
 	if len(c.targets) > first {
-		c.seal(&d, first)
+		c.seal(&d, first).Returning = slices.ContainsFunc(c.targets[first:], func(target *host) bool {
+			return slices.ContainsFunc(n.Deaths, func(d envelope.Death) bool { return d.Queue == target.name })
+		})
 	}
 	return stopped
 }

@@ -84,6 +84,9 @@ type Message struct {
 	Priority  uint8
 	Keyed     bool
 	Transient bool
+	// Returning marks a dead letter on its way back to where it died before. Stuck dead
+	// letters do not count against it, since they may be waiting for the room that it holds.
+	Returning bool
 }
 
 // Never stands for a limit or duration that is not set.

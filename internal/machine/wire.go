@@ -42,6 +42,7 @@ func (m *Message) Code(c *codec.Codec) {
 	codec.Int(c, &m.Priority)
 	c.Bool(&m.Keyed)
 	c.Bool(&m.Transient)
+	c.Bool(&m.Returning)
 }
 
 // Code encodes or decodes d, whose Data is then a view of the input.

@@ -41,7 +41,7 @@ func (q *Queue) Admit(now int64, m *machine.Message, ahead backlog.Tally) machin
 		ahead.Count, ahead.Bytes = ahead.Count+1, ahead.Bytes+int64(m.Size)
 	}
 	load := q.waiting().Plus(ahead)
-	if q.Stalled {
+	if q.Stalled && !m.Returning {
 		load = load.Plus(q.Dead())
 	} else if q.Cfg.Overflow == machine.DropOldest {
 		return machine.Accept
