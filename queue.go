@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"reflect"
 	"sync/atomic"
 	"time"
 
@@ -105,7 +106,8 @@ func (e *edit) redeclare(q *Queue, s *step) error {
 	s.Queue.Type = cmp.Or(s.Queue.Type, old.Type)
 	have, want := old.withDefaults(), s.Queue.withDefaults()
 	diff := settings.Diff(have, want)
-	if e.node = &q.node; diff == "" && !q.implicit {
+	newArguments := s.Ensure && !reflect.DeepEqual(old.Arguments, s.Queue.Arguments)
+	if e.node = &q.node; diff == "" && !q.implicit && !newArguments {
 		return nil
 	}
 	if s.Ensure || q.implicit {
@@ -212,7 +214,7 @@ func (q *Queue) Delete(ctx context.Context, conditions ...Condition) (int, error
 }
 
 // Purge removes the messages that wait, delayed ones included, and returns their
-// number. It leaves those that consumers hold.
+// number. It also removes stuck dead letters. It leaves what consumers hold.
 func (q *Queue) Purge(ctx context.Context) (int, error) {
 	return q.store(ctx, &machine.Command{Kind: machine.Purge})
 }
