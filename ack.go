@@ -78,13 +78,18 @@ func (c *Consumer) Nack(deliveries ...*Delivery) error { return c.settleAll(mach
 func (c *Consumer) settleAll(outcome machine.Outcome, deliveries []*Delivery) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, d := range deliveries {
-		if d == nil || d.consumer != c {
-			return errNotDelivered
+	for i, d := range deliveries {
+		err := errNotDelivered
+		if d != nil && d.consumer == c {
+			err = c.settleable(d)
 		}
-		if err := c.settleable(d); err != nil {
+		if err != nil {
+			for _, earlier := range deliveries[:i] {
+				earlier.settled = false
+			}
 			return err
 		}
+		d.settled = true // so that a repeat in the list is found
 	}
 	for _, d := range deliveries {
 		c.record(d, machine.Settlement{Tag: d.tag, Outcome: outcome})

@@ -66,7 +66,7 @@ func (tx *Tx) settle(d *Delivery, s machine.Settlement) error {
 	if tx.commit == nil {
 		return errTxOver
 	}
-	if d.consumer == nil {
+	if d == nil || d.consumer == nil {
 		return tx.note(errNotDelivered)
 	}
 	if _, err := tx.vhost.member(d.host.handle); err != nil {
