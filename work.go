@@ -192,6 +192,8 @@ func (w *worker) crashed(value any) error {
 func (w *worker) finish(d *Delivery, err error) {
 	if err == nil {
 		_ = d.Ack()
+	} else if d.host.vhost.broker.closed.Load() {
+		return // closing may be the cause, and is about to requeue d
 	} else if _, permanent := errors.AsType[permanentError](err); permanent {
 		_ = d.Reject(err)
 	} else {
