@@ -111,7 +111,7 @@ func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
 	if h.ended != nil {
 		return machine.Result{Err: h.ended}
 	}
-	h.noteCommand(cmd.Kind)
+	h.noteCommand(cmd)
 	switch cmd.Now = now; cmd.Kind {
 	case machine.Configure:
 		// The latest, since two changes may race to get here.
@@ -131,12 +131,13 @@ func (h *host) apply(now int64, cmd *machine.Command) machine.Result {
 }
 
 // noteCommand keeps the host's own state in step with its machine's.
-func (h *host) noteCommand(kind machine.Kind) {
-	switch kind {
+func (h *host) noteCommand(cmd *machine.Command) {
+	h.vhost.broker.memory.noteProgress(cmd)
+	switch cmd.Kind {
 	case machine.Tick:
 		h.timerAt = 0
 	case machine.Pause, machine.Resume:
-		h.paused.Store(kind == machine.Pause)
+		h.paused.Store(cmd.Kind == machine.Pause)
 	}
 }
 

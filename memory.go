@@ -3,6 +3,7 @@ package warren
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -34,6 +35,15 @@ func (b *Broker) account(h *host) {
 	h.accounted = h.fx.Resident
 	used := m.used.Add(change)
 	if b.disk.noteMemory(used); change < 0 && m.waiters.Load() > 0 {
+		m.announce()
+	}
+}
+
+// noteProgress wakes the waiters for what frees nothing yet: an acknowledgement, which must renew
+// their patience since a backlog is freed in blocks, and a new consumer, which may make a host hungry.
+func (m *memory) noteProgress(cmd *machine.Command) {
+	if m.waiters.Load() > 0 && (cmd.Kind == machine.Subscribe ||
+		slices.ContainsFunc(cmd.Settlements, func(s machine.Settlement) bool { return s.Outcome == machine.Ack })) {
 		m.announce()
 	}
 }
@@ -111,13 +121,13 @@ func (c *commit) awaitMemorySlowly(parent context.Context) error {
 func (c *commit) fits(draining bool) bool {
 	m := &c.broker.memory
 	used := m.used.Load()
-	reserve := used-m.limit < m.limit/4
-	if used < m.limit || draining && reserve {
+	if used < m.limit || draining && used-m.limit < m.limit/4 {
 		return true
 	}
+	lenient := used-m.limit < m.limit/8 // which leaves half of the reserve to what drains
 	var last *host
 	for _, h := range c.targets {
-		if h != last && !h.hungry(reserve) {
+		if h != last && !h.hungry(lenient) {
 			return false
 		}
 		last = h

@@ -96,9 +96,11 @@ func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 	c := newCommit(b)
 	var failed []Failure
 	var confirm Confirm
+	// A chunk is admitted whole, and must not use up a small limit's reserve.
+	most := int(min(chunkBytes, b.memory.limit/16+1))
 	next, stop := 0, ctx.Err()
 	for next < len(messages) && stop == nil {
-		for ; next < len(messages) && len(c.items) < chunkCount && c.size < chunkBytes; next++ {
+		for ; next < len(messages) && len(c.items) < chunkCount && c.size < most; next++ {
 			if err := c.add(n, &messages[next]); err == nil {
 				c.items[len(c.items)-1].index = next
 			} else if err = n.unlessDropped(err); err != nil {

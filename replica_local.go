@@ -55,7 +55,7 @@ func (l *localReplica) Apply(command quorum.Command) ([]byte, error) {
 	response := l.State.Apply(request, command.Time.UnixNano(), replicated.Owner{Node: command.Node, Incarnation: command.Incarnation})
 	h.machine = l.Machine
 	for i := range request.Commands {
-		h.noteCommand(request.Commands[i].Kind)
+		h.noteCommand(&request.Commands[i])
 	}
 	clear(request.Messages)
 	err := h.readError(h.fx.Err) // this replica could not do what the others did
