@@ -3,6 +3,8 @@ package warren
 import (
 	"bytes"
 	"cmp"
+	"errors"
+	"fmt"
 	"strconv"
 	"time"
 
@@ -142,11 +144,18 @@ func (m *Message) properties(buf []byte, p *field.Properties, n *envelope.Notes)
 	if start := len(buf); len(m.Headers) > 0 {
 		var err error
 		if buf, err = field.AppendTable(buf, m.Headers); err != nil {
-			return buf, invalid("Headers: %w", err)
+			return buf, headersError(err)
 		}
 		p.Flags, p.Headers = p.Flags|field.HasHeaders, buf[start:]
 	}
 	return buf, nil
+}
+
+func headersError(err error) error {
+	if errors.Is(err, field.ErrTooLarge) {
+		return fmt.Errorf("%w: Headers: %w", ErrTooLarge, err)
+	}
+	return invalid("Headers: %w", err)
 }
 
 // expiration reads the expiration property, which is a number of milliseconds.

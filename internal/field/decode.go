@@ -137,7 +137,7 @@ func inHeader(name string, depth int, err error) error {
 	switch {
 	case depth == 1:
 		return fmt.Errorf("header %.64q: %w", name, err)
-	case errors.Is(err, errTooDeep), errors.Is(err, errTooLarge):
+	case errors.Is(err, errTooDeep), errors.Is(err, ErrTooLarge):
 		return err
 	}
 	return fmt.Errorf("field %.64q: %w", name, err)

@@ -10,7 +10,8 @@ import (
 )
 
 var (
-	errTooLarge = fmt.Errorf("table is larger than %d bytes", MaxTableSize)
+	// ErrTooLarge means that a table is past [MaxTableSize].
+	ErrTooLarge = fmt.Errorf("table is larger than %d bytes", MaxTableSize)
 	errLongName = fmt.Errorf("name is longer than %d bytes", maxShortString)
 )
 
@@ -103,7 +104,7 @@ func (e encoder) value(dst []byte, v any, depth int) (_ []byte, err error) {
 		dst, err = appendScalar(dst, v)
 	}
 	if len(dst)-e.start > MaxTableSize {
-		return nil, errTooLarge
+		return nil, ErrTooLarge
 	}
 	return dst, err
 }
@@ -136,7 +137,7 @@ func (e encoder) nested(dst []byte, v any, depth int) (_ []byte, err error) {
 
 func appendLong[S string | []byte](e encoder, dst []byte, kind byte, s S) ([]byte, error) {
 	if len(s) > MaxTableSize-(len(dst)-e.start)-5 {
-		return nil, errTooLarge
+		return nil, ErrTooLarge
 	}
 	return append(be.AppendUint32(append(dst, kind), uint32(len(s))), s...), nil
 }
