@@ -16,8 +16,9 @@ import (
 
 // A setting left at zero has its default. These two say what zero cannot.
 const (
-	// Unlimited lifts a limit that has a default, such as MaxAttempts or Prefetch.
-	Unlimited = math.MaxInt32
+	// Unlimited lifts a count that has a default, such as MaxAttempts or Prefetch.
+	// It has a type so that it cannot be given as a duration, where it would mean two seconds.
+	Unlimited int = math.MaxInt32
 	// None means a real zero, for a TTL, MaxLength, MaxBytes or Backoff.Min.
 	None = math.MinInt32
 )

@@ -191,7 +191,7 @@ func (c *QueueConfig) fixed() *QueueConfig {
 // limit turns a setting for which zero is no limit into the machine's form.
 func limit[T amount](v T) T {
 	switch v {
-	case 0, Unlimited:
+	case 0:
 		return machine.Never
 	case None:
 		return 0
@@ -199,11 +199,19 @@ func limit[T amount](v T) T {
 	return v
 }
 
+// countLimit is limit for a setting that may be Unlimited.
+func countLimit(n int) int64 {
+	if n == Unlimited {
+		return machine.Never
+	}
+	return int64(limit(n))
+}
+
 // rules needs a config that has its defaults.
 func (c *QueueConfig) rules() *rules {
 	k := &c.Quirks
 	r := &rules{backoff: c.Backoff, deadLetter: c.DeadLetter, machine: machine.Config{
-		MaxLength: int64(limit(c.MaxLength)), MaxBytes: limit(c.MaxBytes), MaxAttempts: int64(limit(c.MaxAttempts)),
+		MaxLength: countLimit(c.MaxLength), MaxBytes: limit(c.MaxBytes), MaxAttempts: countLimit(c.MaxAttempts),
 		TTL: limit(c.TTL), ExpireUnused: c.ExpireUnused,
 		DedupWindow: c.Deduplication.Window, DedupLimit: c.Deduplication.MaxIDs,
 		Overflow: machine.Overflow(c.Overflow), MaxPriority: c.MaxPriority, Keep: c.DeadLetter.keeps(),

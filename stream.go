@@ -80,7 +80,7 @@ func (c *StreamConfig) fixed() *StreamConfig {
 func (c *StreamConfig) rules() *rules {
 	return &rules{backoff: c.Backoff, deadLetter: c.DeadLetter, machine: machine.Config{
 		Partitions: c.Partitions, TTL: limit(c.MaxAge), MaxBytes: limit(c.MaxBytes), MaxLength: machine.Never,
-		MaxAttempts: int64(limit(c.MaxAttempts)), Keep: c.DeadLetter.keeps(),
+		MaxAttempts: countLimit(c.MaxAttempts), Keep: c.DeadLetter.keeps(),
 		DedupWindow: c.Deduplication.Window, DedupLimit: c.Deduplication.MaxIDs,
 	}}
 }

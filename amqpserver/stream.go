@@ -23,7 +23,7 @@ func (c *conn) ensureStream(d xargs.Queue, existing *queue) (stats warren.QueueS
 
 func (c *conn) inspectStream(s *warren.Stream) (warren.QueueStats, error) {
 	stats, err := s.Stats(c.ctx)
-	return warren.QueueStats{Ready: int(min(stats.Messages, warren.Unlimited)), Consumers: stats.Consumers}, err
+	return warren.QueueStats{Ready: int(min(stats.Messages, int64(warren.Unlimited))), Consumers: stats.Consumers}, err
 }
 
 func notForStreams(method string, r xargs.Resource) error {

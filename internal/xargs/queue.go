@@ -157,8 +157,8 @@ func amount[T int | int64 | time.Duration](args map[string]any, key string, unit
 		return 0
 	case n == 0:
 		return warren.None
-	case T(n) == warren.Unlimited && unit == 1, int64(T(n)) != n:
-		return warren.Unlimited
+	case int64(T(n)) != n:
+		return T(warren.Unlimited) // only an int can be too narrow
 	}
 	return T(n) * unit
 }
@@ -233,7 +233,7 @@ func makeQuorum(cfg *warren.QueueConfig) {
 		limit = defaultDeliveryLimit
 	}
 	if k.RequeueToFront, k.RequeueToBack = limit >= 0, limit < 0; limit >= 0 {
-		cfg.MaxAttempts = int(min(limit, warren.Unlimited-1) + 1) // the limit counts redeliveries
+		cfg.MaxAttempts = int(min(limit, int64(warren.Unlimited)-1) + 1) // the limit counts redeliveries
 	}
 	if cfg.Overflow == warren.RefuseAndDeadLetter {
 		cfg.Overflow = warren.DropOldest
@@ -257,7 +257,7 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 		}
 	}
 	duration := func(key string, d time.Duration) { set(key, (max(d, 0) + time.Millisecond - 1).Milliseconds(), d != 0) }
-	limit := func(key string, n int64) { set(key, max(n, 0), n != 0 && n != warren.Unlimited) }
+	limit := func(key string, n int64) { set(key, max(n, 0), n != 0 && n != int64(warren.Unlimited)) }
 	duration("x-expires", cfg.ExpireUnused)
 	duration("x-message-ttl", cfg.TTL)
 	limit("x-max-length", int64(cfg.MaxLength))

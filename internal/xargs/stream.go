@@ -86,11 +86,11 @@ func DescribeStream(vhost, name string, cfg warren.StreamConfig) Queue {
 	}
 	q.Arguments = map[string]any{"x-queue-type": Stream}
 	for key, n := range map[string]int64{"x-max-length-bytes": cfg.MaxBytes, "x-initial-cluster-size": int64(cfg.Replicas), partitionsArgument: int64(cfg.Partitions)} {
-		if n != 0 && n != warren.Unlimited {
+		if n != 0 {
 			q.Arguments[key] = n
 		}
 	}
-	if cfg.MaxAge != 0 && cfg.MaxAge != warren.Unlimited {
+	if cfg.MaxAge != 0 {
 		q.Arguments["x-max-age"] = formatAge(cfg.MaxAge)
 	}
 	describeDeduplication(q.Arguments, cfg.Deduplication)
