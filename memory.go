@@ -12,8 +12,12 @@ import (
 	"github.com/warren/warren/internal/machine"
 )
 
-// memoryPatience is how long a publisher waits at the limit while nothing is freed.
-const memoryPatience = 30 * time.Second
+const (
+	// memoryPatience is how long a publisher waits at the limit while nothing is freed.
+	memoryPatience = 30 * time.Second
+	// leastReserve covers the part-filled blocks of two queues, for a handler that moves messages between them.
+	leastReserve = 256 << 10
+)
 
 // memory counts what the hosts hold, and makes publishers wait.
 type memory struct {
@@ -121,10 +125,12 @@ func (c *commit) awaitMemorySlowly(parent context.Context) error {
 func (c *commit) fits(draining bool) bool {
 	m := &c.broker.memory
 	used := m.used.Load()
-	if used < m.limit || draining && used-m.limit < m.limit/4 {
+	// The first half of the reserve is open to any publisher whose consumers keep up.
+	over, half := used-m.limit, m.limit/8
+	if over < 0 || draining && over-half < max(half, leastReserve) {
 		return true
 	}
-	lenient := used-m.limit < m.limit/8 // which leaves half of the reserve to what drains
+	lenient := over < half
 	var last *host
 	for _, h := range c.targets {
 		if h != last && !h.hungry(lenient) {
