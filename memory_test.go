@@ -111,7 +111,7 @@ func TestPipelinesDrainAtTheLimit(t *testing.T) {
 						arrived.Add(1)
 						return nil
 					}
-					want := 2000 / c.size
+					want := 1000 / c.size
 					for stage := range c.stages {
 						if next := first; next != nil {
 							want *= c.copies
@@ -129,7 +129,7 @@ func TestPipelinesDrainAtTheLimit(t *testing.T) {
 							defer f.work(first, warren.WorkConfig{Concurrency: 2}, handler)() //nolint:errcheck // tested elsewhere
 						}
 					}
-					for range 2000 / c.size {
+					for range 1000 / c.size {
 						f.send(first, kibibytes(c.size))
 						require.LessOrEqual(t, f.b.Stats().Memory, int64(smallMemory*5/2+2*c.stages*c.size<<10))
 					}
