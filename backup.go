@@ -74,8 +74,9 @@ func (b *Broker) captureStored() (steps []*step, captures []capture, err error) 
 		h.mu.Lock()
 	}
 	for _, h := range hosts {
-		captures = h.capture(captures, false)
+		captures = append(captures, capture{host: h})
+		captures[len(captures)-1].take()
 		h.mu.Unlock()
 	}
-	return b.describe(false), captures, nil
+	return b.describe(false), slices.DeleteFunc(captures, capture.empty), nil
 }

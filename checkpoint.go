@@ -16,6 +16,7 @@ const (
 	checkpointJournal = 16 << 20 // or the size of the last checkpoint, so that its cost is amortised
 	checkpointFreed   = 16 << 20
 	checkpointGrowth  = 24 << 20
+	captureCost       = 512 // in bytes of checkpoint that take as long
 
 	// repairInterval spaces the checkpoints that can do no good until something else changes.
 	repairInterval = 250 * time.Millisecond
@@ -90,19 +91,27 @@ func (d *disk) maintain() {
 
 // A capture is one host's part in a checkpoint.
 type capture struct {
-	host    *host
-	machine machine.Machine
-	image   machine.Image
+	host          *host
+	memoryIsShort bool
+	machine       machine.Machine
+	image         machine.Image // nil if there is nothing to keep
 }
 
-// capture needs the host's lock.
-func (h *host) capture(dst []capture, memoryIsShort bool) []capture {
-	if h.machine != nil {
-		if image := h.machine.Capture(false, memoryIsShort); image != nil {
-			return append(dst, capture{h, h.machine, image})
-		}
+// take needs the host's lock.
+func (c *capture) take() {
+	if c.machine = c.host.machine; c.machine != nil {
+		c.image = c.machine.Capture(false, c.memoryIsShort)
 	}
-	return dst
+}
+
+func (c capture) empty() bool { return c.image == nil }
+
+// beforeChange takes the capture that a cut is waiting for, if there is one. It needs the lock.
+func (h *host) beforeChange() {
+	if h.awaited != nil {
+		h.awaited.take()
+		h.awaited = nil
+	}
 }
 
 // cut captures the state that matches the journal so far, with no steps if they
@@ -111,31 +120,33 @@ func (d *disk) cut() (cut storage.Cut, steps []*step, captures []capture) {
 	b := d.broker
 	short := b.memory.used.Load() >= min(b.memory.limit/2, 2*checkpointGrowth)
 	b.mu.RLock()
-	defer b.mu.RUnlock()
 	if b.cluster == nil && (d.redescribe.Swap(false) || d.described == nil) {
 		steps = b.describe(false)
 	}
 	hosts := b.hosts()
-	for _, h := range hosts {
-		if h.durable {
+	captures = make([]capture, len(hosts))
+	for i, h := range hosts {
+		if captures[i] = (capture{host: h, memoryIsShort: short}); h.durable {
 			h.mu.Lock()
+			h.awaited = &captures[i]
 		}
 	}
 	cut = d.store.Cut()
+	// Whoever changes a host first captures it, so a busy queue does not wait for a crowd of idle ones.
 	for _, h := range hosts {
 		if h.durable {
-			captures = h.capture(captures, short)
 			h.mu.Unlock()
 		}
 	}
-	for _, h := range hosts {
-		if !h.durable && !b.closed.Load() {
-			h.mu.Lock()
-			captures = h.capture(captures, short)
-			h.mu.Unlock()
+	b.mu.RUnlock()
+	for i, h := range hosts {
+		if h.mu.Lock(); !h.durable && !b.closed.Load() {
+			captures[i].take()
 		}
+		h.beforeChange()
+		h.mu.Unlock()
 	}
-	return cut, steps, captures
+	return cut, steps, slices.DeleteFunc(captures, capture.empty)
 }
 
 // checkpoint returns how much memory it freed.
@@ -169,7 +180,7 @@ func (d *disk) checkpoint() (relief int64, err error) {
 	for _, c := range captures {
 		relief += c.adopt()
 	}
-	d.setMarks(usedBefore)
+	d.setMarks(usedBefore, len(captures))
 	return relief, nil
 }
 
@@ -184,10 +195,10 @@ func (c capture) adopt() (relief int64) {
 	return before - h.fx.Resident
 }
 
-func (d *disk) setMarks(usedBefore int64) {
+func (d *disk) setMarks(usedBefore int64, captures int) {
 	m := &d.broker.memory
 	size, used := d.store.Stats().CheckpointBytes, m.used.Load()
-	d.journalLimit.Store(max(checkpointJournal, size))
+	d.journalLimit.Store(max(checkpointJournal, size+int64(captures)*captureCost))
 	d.memoryMark.Store(used + min(max(checkpointGrowth, size), m.limit/2))
 	d.lowMark.Store((max(min(size, usedBefore), used) - checkpointFreed) / 2)
 	d.noteMemory(used)

@@ -112,6 +112,7 @@ func (c *commit) lock(now int64) {
 	c.now, c.journals = now, false
 	for _, h := range c.hosts {
 		if h.mu.Lock(); h.durable {
+			h.beforeChange()
 			h.fx.Log, c.journals = &c.log, true
 		}
 	}

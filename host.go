@@ -38,6 +38,7 @@ type host struct {
 	timerAt   int64
 	accounted int64         // the part of the broker's memory use that is this host's
 	room      chan struct{} // closed when a blocked publisher should try again
+	awaited   *capture      // see beforeChange
 	outbox    outbox
 }
 
@@ -321,6 +322,7 @@ func (h *host) discard() {
 // forget lets go of the machine. It needs the lock.
 func (h *host) forget() {
 	b := h.vhost.broker
+	h.beforeChange()
 	b.disk.free(h.size())
 	h.machine, h.fx = nil, machine.Effects{}
 	b.account(h)
