@@ -104,9 +104,16 @@ func diff(prefix string, have, want reflect.Value) string {
 			}
 		case h.Kind() == reflect.String && !h.Equal(w):
 			return fmt.Sprintf("%s%s is %q, not %q", prefix, have.Type().Field(i).Name, h, w)
-		case !h.Equal(w):
+		case !equal(h, w):
 			return fmt.Sprintf("%s%s is %v, not %v", prefix, have.Type().Field(i).Name, h, w)
 		}
 	}
 	return ""
+}
+
+func equal(a, b reflect.Value) bool {
+	if kind := a.Kind(); kind == reflect.Slice || kind == reflect.Pointer {
+		return reflect.DeepEqual(a.Interface(), b.Interface())
+	}
+	return a.Equal(b)
 }
