@@ -1,0 +1,8 @@
+package main
+
+func Example() {
+	main()
+	// Output:
+	// tea: price 2.50
+	// caviar: error not in stock
+}
