@@ -19,7 +19,7 @@ const (
 // died, and returns how many it moved. It takes up to limit of them, or for 0 all that are ready now.
 // They get their routing key back and start again at attempt 1; their history stays.
 //
-// A message that has no history, or whose queue is gone or full, stays where it is, and the error says why.
+// A message that has no history, or whose queue is gone or refuses it, stays where it is, and the error says why.
 func (q *Queue) Redrive(ctx context.Context, limit int) (moved int, err error) {
 	if err := notNegative("the number to redrive", limit); err != nil {
 		return 0, q.fault(err)
