@@ -19,6 +19,11 @@ type producer struct {
 	flush func()
 }
 
+func (p *producer) afterFlush(f func()) {
+	flush := p.flush
+	p.flush = func() { flush(); f() }
+}
+
 // tally counts messages in the low half of a word, and in the high half sums a
 // hash of their numbers, which shows one that is lost, repeated or misrouted.
 type tally struct {

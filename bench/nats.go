@@ -135,8 +135,8 @@ func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
 			return producer{publish: func(q int, bodies [][]byte) { must(js.Publish(t.ctx, subjects[q], bodies[0])) }}
 		}
 		p := pipelined(t, js, subjects, s)
-		if confirm := p.flush; s.backlog {
-			p.flush = func() { confirm(); listenAll() }
+		if s.backlog {
+			p.afterFlush(listenAll)
 		}
 		return p
 	}

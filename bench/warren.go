@@ -26,8 +26,9 @@ func (t *trial) own(b *warren.Broker, err error) *warren.Broker {
 
 // ours is a way to set warren up. The zero value is default queues in memory.
 type ours struct {
-	home  home
-	queue warren.QueueConfig
+	home   home
+	queue  warren.QueueConfig
+	stream bool // streams, each with one group, take the place of queues
 }
 
 func (o ours) broker(t *trial) *warren.Broker {
@@ -46,9 +47,13 @@ func (o ours) open(t *trial, s shape, got []tally) func() producer {
 	x := must(v.DeclareExchange(t.ctx, "x", warren.ExchangeConfig{Kind: s.exchangeKind()}))
 	var q *warren.Queue
 	for i, name := range numbered("q", s.queues) {
-		q = o.declare(t, v, name, s)
 		var binding warren.Binding
 		binding, messages[i] = s.route(i)
+		if o.stream {
+			check(x.Bind(t.ctx, followStream(t, v, name, s, &got[i]), binding))
+			continue
+		}
+		q = o.declare(t, v, name, s)
 		check(x.Bind(t.ctx, q, binding))
 		if s.backlog {
 			check(q.Pause(t.ctx))
@@ -146,6 +151,15 @@ func follow(t *trial, v *warren.Vhost, q *warren.Queue, s shape, got *tally) {
 	}
 }
 
+func followStream(t *trial, v *warren.Vhost, name string, s shape, got *tally) *warren.Stream {
+	stream := must(v.DeclareStream(t.ctx, name, warren.StreamConfig{}))
+	group := must(stream.DeclareGroup(t.ctx, "g", warren.AtFirst()))
+	for range s.consumers {
+		consume(t, group, s, got)
+	}
+	return stream
+}
+
 func divert(t *trial, v *warren.Vhost, d *warren.Delivery, p path, next *warren.Queue, got *tally) error {
 	switch {
 	case p == transacted:
@@ -177,8 +191,14 @@ func pull(t *trial, q *warren.Queue, got *tally) {
 	}
 }
 
+// A source is a queue, or a group or reader of a stream.
+type source interface {
+	Consume(context.Context, warren.ConsumerConfig) (*warren.Consumer, error)
+	Work(context.Context, warren.WorkConfig, warren.Handler) error
+}
+
 // consume acknowledges the messages of q one by one, and notes them, until the trial ends.
-func consume(t *trial, q *warren.Queue, s shape, got *tally) {
+func consume(t *trial, q source, s shape, got *tally) {
 	if s.workers > 0 {
 		t.background(func() {
 			check(q.Work(t.ctx, warren.WorkConfig{Concurrency: s.workers, Prefetch: s.prefetch},
