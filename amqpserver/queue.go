@@ -92,6 +92,7 @@ func (ch *channel) declareQueue(r *wire.Fields) error {
 	case passive:
 		stats, err = ch.inspectQueue(d.Resource())
 	default:
+		d = d.WithDefaultType(ch.vhost.Config().DefaultQueueType)
 		if err = nameQueue(&d); err != nil {
 			break
 		}

@@ -60,6 +60,7 @@ func (v *Vhost) DeclareQueue(name string, q Queue) {
 	s.t.Helper()
 	vhost := v.vhost()
 	d := xargs.Queue{Vhost: v.name, Name: name, Durable: q.Durable, AutoDelete: q.AutoDelete, Arguments: q.Arguments}
+	d = d.WithDefaultType(vhost.Config().DefaultQueueType)
 	if existing, _ := vhost.Queue(name); existing != nil {
 		s.check(d.Equivalent(xargs.DescribeQueue(v.name, name, existing.Config())))
 		return

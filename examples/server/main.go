@@ -2,7 +2,8 @@
 //
 //	go run ./examples/server -amqp 127.0.0.1:5672 -dir data
 //
-// Log in as guest with the password guest, which works from loopback only. An interrupt shuts it down.
+// Log in as guest with the password guest, which works from loopback only, or as one of the users in
+// the file given to -definitions. An interrupt shuts it down.
 package main
 
 import (
@@ -21,16 +22,18 @@ import (
 	"github.com/warren/warren"
 	"github.com/warren/warren/access"
 	"github.com/warren/warren/amqpserver"
+	"github.com/warren/warren/definitions"
 )
 
 type options struct {
-	amqp, dir string
+	amqp, dir, definitions string
 }
 
 func main() {
 	var o options
 	flag.StringVar(&o.amqp, "amqp", "127.0.0.1:5672", "`HOST:PORT` to serve AMQP on")
 	flag.StringVar(&o.dir, "dir", "", "`PATH` of the folder to store in; without one, everything is in memory")
+	flag.StringVar(&o.definitions, "definitions", "", "`FILE` of RabbitMQ definitions or Kubernetes manifests to load")
 	if flag.Parse(); flag.NArg() > 0 {
 		flag.Usage()
 		os.Exit(2)
@@ -58,7 +61,10 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 	}
 	defer func() { err = errors.Join(err, broker.Close()) }()
 
-	users := access.Guest()
+	users, err := load(ctx, broker, o.definitions, logger)
+	if err != nil {
+		return err
+	}
 	listener, err := net.Listen("tcp", o.amqp)
 	if err != nil {
 		return err
@@ -75,4 +81,25 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 	deadline, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 	defer cancel()
 	return errors.Join(err, server.Shutdown(deadline))
+}
+
+// load applies a definitions file, if there is one, and returns who may log in. As in RabbitMQ,
+// a file that has users of its own leaves no default guest.
+func load(ctx context.Context, broker *warren.Broker, path string, logger *slog.Logger) (*access.Users, error) {
+	users := access.Guest()
+	if path == "" {
+		return users, nil
+	}
+	file, err := definitions.ReadFile(path)
+	if err != nil {
+		return nil, err
+	}
+	if file.HasUsers() {
+		users.Delete("guest")
+	}
+	notes, err := file.Load(ctx, broker, definitions.Options{Users: users})
+	for _, note := range notes {
+		logger.Warn("definitions: " + note.String())
+	}
+	return users, err
 }

@@ -89,7 +89,7 @@ func (x Exchange) Config() (warren.ExchangeConfig, error) {
 func DescribeExchange(vhost, name string, cfg warren.ExchangeConfig) Exchange {
 	x := Exchange{vhost, name, cfg.Kind.String(), !cfg.Transient, cfg.AutoDelete, cfg.Internal, map[string]any{}}
 	if cfg.Alternate != "" {
-		x.Arguments["alternate-exchange"] = exchangeName(cfg.Alternate)
+		x.Arguments["alternate-exchange"] = ExchangeName(cfg.Alternate)
 	}
 	if cfg.HashHeader != "" {
 		x.Arguments["hash-header"] = cfg.HashHeader

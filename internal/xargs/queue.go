@@ -218,7 +218,7 @@ func deduplication(args map[string]any) warren.Deduplication {
 
 func describeDeduplication(args map[string]any, d warren.Deduplication) {
 	if d.Window > 0 {
-		args["x-message-deduplication"], args["x-cache-ttl"] = true, (d.Window-1).Milliseconds()+1
+		args["x-message-deduplication"], args["x-cache-ttl"] = true, Millis(d.Window)
 	}
 	if d.Window > 0 && d.MaxIDs != 0 && d.MaxIDs != warren.Unlimited {
 		args["x-cache-size"] = int64(d.MaxIDs)
@@ -232,9 +232,7 @@ func makeQuorum(cfg *warren.QueueConfig) {
 	if !given {
 		limit = defaultDeliveryLimit
 	}
-	if k.RequeueToFront, k.RequeueToBack = limit >= 0, limit < 0; limit >= 0 {
-		cfg.MaxAttempts = int(min(limit, int64(warren.Unlimited)-1) + 1) // the limit counts redeliveries
-	}
+	cfg.MaxAttempts, k.RequeueToFront, k.RequeueToBack = MaxAttempts(limit), limit >= 0, limit < 0
 	if cfg.Overflow == warren.RefuseAndDeadLetter {
 		cfg.Overflow = warren.DropOldest
 	}
@@ -256,7 +254,7 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 			args[key] = value
 		}
 	}
-	duration := func(key string, d time.Duration) { set(key, (max(d, 0) + time.Millisecond - 1).Milliseconds(), d != 0) }
+	duration := func(key string, d time.Duration) { set(key, Millis(d), d != 0) }
 	limit := func(key string, n int64) { set(key, max(n, 0), n != 0 && n != int64(warren.Unlimited)) }
 	duration("x-expires", cfg.ExpireUnused)
 	duration("x-message-ttl", cfg.TTL)
@@ -269,13 +267,11 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 	set("x-single-active-consumer", true, cfg.SingleActiveConsumer)
 	if cfg.Type != warren.Quorum {
 		limit("x-max-priority", int64(cfg.MaxPriority))
-	} else if cfg.MaxAttempts == warren.Unlimited {
-		args["x-delivery-limit"] = int64(-1)
 	} else {
-		set("x-delivery-limit", int64(cfg.MaxAttempts-1), cfg.MaxAttempts != 0)
+		set("x-delivery-limit", DeliveryLimit(cfg.MaxAttempts), cfg.MaxAttempts != 0)
 	}
 	if dl := cfg.DeadLetter; dl.Queue+dl.Exchange != "" {
-		args["x-dead-letter-exchange"] = exchangeName(dl.Exchange)
+		args["x-dead-letter-exchange"] = ExchangeName(dl.Exchange)
 		set("x-dead-letter-routing-key", dl.Queue+dl.RoutingKey, dl.Queue+dl.RoutingKey != "" || dl.EmptyRoutingKey)
 	}
 	describeDeduplication(args, cfg.Deduplication)
@@ -284,8 +280,44 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 	return q
 }
 
-// exchangeName turns the name of an exchange in a setting into its name over AMQP.
-func exchangeName(setting string) string {
+// MaxAttempts translates a delivery limit, which counts redeliveries and is negative for none.
+func MaxAttempts(limit int64) int {
+	if limit < 0 {
+		return warren.Unlimited
+	}
+	return int(min(limit, int64(warren.Unlimited)-1) + 1)
+}
+
+// DeliveryLimit is the inverse of [MaxAttempts].
+func DeliveryLimit(attempts int) int64 {
+	if attempts == warren.Unlimited {
+		return -1
+	}
+	return int64(attempts - 1)
+}
+
+// Millis rounds a setting up to milliseconds, within what RabbitMQ takes.
+func Millis(d time.Duration) int64 {
+	if d <= 0 {
+		return 0
+	}
+	return min((d-1).Milliseconds()+1, MaxMillis)
+}
+
+// Heeds reports whether an argument has any effect in warren.
+func Heeds(key string) bool {
+	switch key {
+	case "x-queue-mode", "x-queue-version", "x-queue-master-locator", "x-queue-leader-locator",
+		"x-max-in-memory-length", "x-max-in-memory-bytes", "x-stream-max-segment-size-bytes":
+		return false
+	case "x-queue-type", "x-cache-ttl", "x-cache-size":
+		return true
+	}
+	return slices.ContainsFunc(queueRules, func(r rule) bool { return r.key == key })
+}
+
+// ExchangeName turns the name of an exchange in a setting into its name over AMQP.
+func ExchangeName(setting string) string {
 	if setting == warren.DefaultExchange {
 		return ""
 	}

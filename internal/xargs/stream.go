@@ -45,8 +45,8 @@ func Age(text string) (time.Duration, bool) {
 	return 0, false
 }
 
-// formatAge rounds up to whole seconds.
-func formatAge(d time.Duration) string {
+// FormatAge rounds up to whole seconds.
+func FormatAge(d time.Duration) string {
 	for _, unit := range ageUnits {
 		if d%unit.length == 0 {
 			return strconv.FormatInt(int64(d/unit.length), 10) + string(unit.letter)
@@ -91,7 +91,7 @@ func DescribeStream(vhost, name string, cfg warren.StreamConfig) Queue {
 		}
 	}
 	if cfg.MaxAge != 0 {
-		q.Arguments["x-max-age"] = formatAge(cfg.MaxAge)
+		q.Arguments["x-max-age"] = FormatAge(cfg.MaxAge)
 	}
 	describeDeduplication(q.Arguments, cfg.Deduplication)
 	maps.Copy(q.Arguments, cfg.Arguments)

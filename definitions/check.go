@@ -1,0 +1,374 @@
+package definitions
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"reflect"
+	"regexp"
+	"strconv"
+	"strings"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// A plan is what a load is to do in one vhost.
+type plan struct {
+	name      string
+	vhost     *warren.Vhost // nil until it exists
+	cfg       warren.VhostConfig
+	described *vhost
+
+	// The file's entries, by name.
+	policies  map[string]*policy
+	exchanges map[string]*exchange
+	queues    map[string]*queue
+	leftOut   map[end]bool
+	bound     map[string]map[bindingKey]bool // by source, those of the broker too
+
+	declarations, bindings []action
+}
+
+// An end is the source or destination of a binding.
+type end struct {
+	name       string
+	isExchange bool
+}
+
+// A bindingKey has the arguments as JSON, where an integer has no width.
+type bindingKey struct {
+	to             end
+	key, arguments string
+}
+
+func keyOf(to end, b warren.Binding) bindingKey {
+	return bindingKey{to, b.Key, asJSON(xargs.BindingArguments(b))}
+}
+
+func asJSON(table map[string]any) string {
+	text, _ := json.Marshal(exportTable(table)) // which leaves nothing that could fail
+	return string(text)
+}
+
+func (l *load) check() (err error) {
+	if l.scratch, err = warren.New(warren.Config{}); err != nil {
+		return err
+	}
+	defer l.scratch.Close()
+	if len(l.opts.Vhost) > wire.MaxShort {
+		return &Error{Err: fmt.Errorf("the name of the vhost is more than %d bytes long", wire.MaxShort)}
+	}
+	if l.opts.Vhost != "" {
+		l.plan(l.opts.Vhost)
+	}
+	f := l.file
+	for i := range f.vhosts {
+		if err := l.checkVhost(&f.vhosts[i]); err != nil {
+			return err
+		}
+	}
+	return cmp.Or(
+		each(l, f.policies, l.checkPolicy), each(l, f.exchanges, l.checkExchange), each(l, f.queues, l.checkQueue),
+		each(l, f.bindings, l.checkBinding), l.checkUsers(),
+	)
+}
+
+type located interface{ where() (origin, string) }
+
+func (p policy) where() (origin, string)   { return p.origin, p.vhost }
+func (x exchange) where() (origin, string) { return x.origin, x.Vhost }
+func (q queue) where() (origin, string)    { return q.origin, q.Vhost }
+func (b binding) where() (origin, string)  { return b.origin, b.vhost }
+
+// each shows check a copy of each entry, with the plan of its vhost.
+func each[T located](l *load, entries []T, check func(*plan, *T) error) error {
+	for _, entry := range entries {
+		o, named := entry.where()
+		name, err := l.target(o, named)
+		if err != nil {
+			return err
+		}
+		if l.plans[name] == nil {
+			if _, err := l.broker.Vhost(name); err != nil {
+				return o.errorf("vhost", "there is no vhost %q, in the file or the broker", name)
+			}
+		}
+		if err := check(l.plan(name), &entry); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// target returns the vhost that an entry goes to.
+func (l *load) target(o origin, named string) (string, error) {
+	if l.opts.Vhost == "" {
+		return cmp.Or(named, defaultVhost), nil
+	}
+	if l.sole = cmp.Or(l.sole, named); named != "" && named != l.sole {
+		return "", o.errorf("vhost", "is %q, but a load into one vhost has taken entries of %q", named, l.sole)
+	}
+	return l.opts.Vhost, nil
+}
+
+func (l *load) plan(name string) *plan {
+	if l.plans[name] == nil {
+		p := &plan{
+			name: name, policies: map[string]*policy{}, exchanges: map[string]*exchange{}, queues: map[string]*queue{},
+			leftOut: map[end]bool{}, bound: map[string]map[bindingKey]bool{},
+		}
+		if v, err := l.broker.Vhost(name); err == nil {
+			p.vhost, p.cfg = v, v.Config()
+		}
+		l.plans[name] = p
+	}
+	return l.plans[name]
+}
+
+// checkVhost keeps the settings that the file leaves out.
+func (l *load) checkVhost(v *vhost) error {
+	if l.opts.Vhost != "" && v.name != "" && v.name != l.file.firstVhost() {
+		l.notes = append(l.notes, v.notef("", "other vhosts are left out of a load into one"))
+		return nil
+	}
+	name, err := l.target(v.origin, v.name)
+	if err != nil {
+		return err
+	}
+	p := l.plan(name)
+	if first := p.described; first != nil && !reflect.DeepEqual(first.cfg, v.cfg) {
+		return v.errorf("name", "is defined otherwise by %s", first.entry)
+	}
+	p.described = v
+	p.cfg.Description = cmp.Or(v.cfg.Description, p.cfg.Description)
+	p.cfg.DefaultQueueType = cmp.Or(v.cfg.DefaultQueueType, p.cfg.DefaultQueueType)
+	if v.cfg.Tags != nil {
+		p.cfg.Tags = v.cfg.Tags
+	}
+	return nil
+}
+
+// firstVhost returns the vhost that the file's topology is in, if it says and there is but one.
+func (f *File) firstVhost() string {
+	return cmp.Or(firstVhost(f.policies), firstVhost(f.exchanges), firstVhost(f.queues), firstVhost(f.bindings), f.vhosts[0].name)
+}
+
+func firstVhost[T located](entries []T) (name string) {
+	if len(entries) > 0 {
+		_, name = entries[0].where()
+	}
+	return name
+}
+
+func (l *load) checkPolicy(p *plan, entry *policy) error {
+	if first := p.policies[entry.Name]; first != nil && !reflect.DeepEqual(first.Policy, entry.Policy) {
+		return entry.errorf("name", "is defined otherwise by %s", first.entry)
+	}
+	p.policies[entry.Name] = entry
+	return nil
+}
+
+func (l *load) leaveOut(p *plan, e end, note Note) error {
+	p.leftOut[e], l.notes = true, append(l.notes, note)
+	return nil
+}
+
+// exchange finds an exchange that is there before the load.
+func (l *load) exchange(p *plan, name string) (*warren.Exchange, bool) {
+	v := p.vhost
+	if v == nil && builtIn(name) {
+		v = l.broker.DefaultVhost() // a new vhost will have the same
+	}
+	if v == nil {
+		return nil, false
+	}
+	x, err := v.Exchange(name)
+	return x, err == nil
+}
+
+func builtIn(name string) bool {
+	switch strings.TrimPrefix(name, reserved) {
+	case name:
+		return name == ""
+	case "default", "direct", "fanout", "topic", "headers", "match", "rabbitmq.trace":
+		return true
+	}
+	return false
+}
+
+func (l *load) checkExchange(p *plan, x *exchange) error {
+	x.Vhost = p.name
+	present, exists := l.exchange(p, x.Name)
+	switch self := (end{x.Name, true}); {
+	case builtIn(x.Name):
+		return nil
+	case strings.HasPrefix(x.Name, reserved) && !exists:
+		return l.leaveOut(p, self, x.notef("name", "is left out, since names that start with %q are reserved", reserved))
+	case x.CheckType() != nil:
+		return l.leaveOut(p, self, x.notef("type", "%.255q is not supported, so the exchange is left out", x.Type))
+	}
+	cfg, err := x.Config()
+	if err == nil {
+		err = l.rehearse(x.Type, x.Arguments, func(name string) action { return declareExchange(name, cfg) })
+	}
+	if err != nil {
+		return x.refuse(err, "%w", err)
+	}
+	if first := p.exchanges[x.Name]; first != nil {
+		if err := x.Equivalent(first.Exchange); err != nil {
+			return x.refuse(err, "is defined otherwise by %s: %w", first.entry, err)
+		}
+		return nil
+	}
+	if p.exchanges[x.Name] = x; !exists {
+		p.declarations = append(p.declarations, declareExchange(x.Name, cfg))
+	} else if err := x.Equivalent(xargs.DescribeExchange(p.name, x.Name, present.Config())); err != nil {
+		return x.refuse(err, "%w: %w", warren.ErrMismatch, err)
+	}
+	return nil
+}
+
+// queue describes a queue or stream that is there before the load.
+func (p *plan) queue(name string) (xargs.Queue, bool) {
+	if p.vhost != nil {
+		if q, err := p.vhost.Queue(name); err == nil {
+			return xargs.DescribeQueue(p.name, name, q.Config()), true
+		}
+		if s, err := p.vhost.Stream(name); err == nil {
+			return xargs.DescribeStream(p.name, name, s.Config()), true
+		}
+	}
+	return xargs.Queue{}, false
+}
+
+func (l *load) checkQueue(p *plan, q *queue) error {
+	if strings.HasPrefix(q.Name, reserved) || q.Exclusive {
+		return l.leaveOut(p, end{q.Name, false}, q.notef("", "is left out, since it belongs to a connection or has a reserved name"))
+	}
+	q.Vhost = p.name
+	q.Queue = q.WithDefaultType(p.cfg.DefaultQueueType)
+	declare, err := declaration(q.Queue)
+	if err == nil {
+		err = l.rehearse("queue", q.Arguments, declare)
+	}
+	if err != nil {
+		return q.refuse(err, "%w", err)
+	}
+	if first := p.queues[q.Name]; first != nil {
+		if err := q.Equivalent(first.Queue); err != nil {
+			return q.refuse(err, "is defined otherwise by %s: %w", first.entry, err)
+		}
+		return nil
+	}
+	p.queues[q.Name] = q
+	if present, exists := p.queue(q.Name); !exists {
+		p.declarations = append(p.declarations, declare(q.Name))
+	} else if err := q.Equivalent(present); err != nil {
+		return q.refuse(err, "%w: %w", warren.ErrMismatch, err)
+	}
+	return nil
+}
+
+func declaration(q xargs.Queue) (func(name string) action, error) {
+	if q.Type() == xargs.Stream {
+		cfg, err := q.StreamConfig()
+		return func(name string) action { return declareStream(name, cfg) }, err
+	}
+	cfg, err := q.Config()
+	return func(name string) action { return declareQueue(name, cfg) }, err
+}
+
+// rehearse tries each set of arguments once on a broker of its own, which knows limits that RabbitMQ lacks.
+func (l *load) rehearse(kind string, arguments map[string]any, declare func(name string) action) error {
+	key := kind + asJSON(arguments)
+	if l.rehearsed[key] {
+		return nil
+	}
+	l.rehearsed[key] = true
+	err := declare(strconv.Itoa(len(l.rehearsed)))(context.Background(), l.scratch.DefaultVhost())
+	return cmp.Or(errors.Unwrap(err), err) // without the name that it had there
+}
+
+// culprit finds what one of RabbitMQ's refusals is about.
+var culprit = regexp.MustCompile(`^[^']*(?:type '[^']*' for )?(?:arg|argument,|property) '([^']*)'`)
+
+// refuse returns an error about the field that cause names.
+func (o origin) refuse(cause error, format string, args ...any) error {
+	name := "arguments"
+	if found := culprit.FindStringSubmatch(cause.Error()); found != nil {
+		switch name = found[1]; name {
+		case "type", "durable", "auto_delete", "internal":
+		case "non-durable":
+			name = "durable"
+		case "auto-delete":
+			name = "auto_delete"
+		default:
+			name = "arguments." + name
+		}
+	}
+	return o.errorf(name, format, args...)
+}
+
+// has reports whether something will be there after the load.
+func (l *load) has(p *plan, e end) (found bool) {
+	switch {
+	case e.isExchange && p.exchanges[e.name] != nil, !e.isExchange && p.queues[e.name] != nil:
+		return true
+	case e.isExchange:
+		_, found = l.exchange(p, e.name)
+	default:
+		_, found = p.queue(e.name)
+	}
+	return found
+}
+
+func (l *load) checkBinding(p *plan, b *binding) error {
+	to := end{b.destination, b.toExchange}
+	for i, e := range []end{{b.source, true}, to} {
+		switch field := [...]string{"source", "destination"}[i]; {
+		case l.has(p, e):
+		case p.leftOut[e] || strings.HasPrefix(e.name, reserved):
+			l.notes = append(l.notes, b.notef(field, "the binding is left out, since there is no %q", e.name))
+			return nil
+		case e.isExchange:
+			return b.errorf(field, "vhost %q has no exchange %q, in the file or the broker", p.name, e.name)
+		default:
+			return b.errorf(field, "vhost %q has no queue %q, in the file or the broker", p.name, e.name)
+		}
+	}
+	var cfg warren.ExchangeConfig
+	source, exists := l.exchange(p, b.source)
+	if exists {
+		cfg = source.Config()
+	} else {
+		cfg, _ = p.exchanges[b.source].Config() // checkExchange has seen the error
+	}
+	spec, err := xargs.Binding(cfg.Kind, b.key, b.arguments)
+	if err != nil && cfg.Kind == warren.Headers {
+		return b.errorf("arguments.x-match", "%w", err)
+	} else if err != nil {
+		return b.errorf("routing_key", "%w", err)
+	}
+	bound := p.bound[b.source]
+	if bound == nil {
+		bound = map[bindingKey]bool{}
+		if p.bound[b.source] = bound; exists && p.vhost != nil {
+			for _, info := range source.Bindings() {
+				bound[keyOf(endOf(info.Destination), info.Binding)] = true
+			}
+		}
+	}
+	if key := keyOf(to, spec); !bound[key] {
+		bound[key], p.bindings = true, append(p.bindings, bind(b, spec))
+	}
+	return nil
+}
+
+func endOf(d warren.Destination) end {
+	_, isExchange := d.(*warren.Exchange)
+	return end{d.Name(), isExchange}
+}

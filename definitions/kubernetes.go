@@ -1,0 +1,160 @@
+package definitions
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+)
+
+const (
+	apiGroup   = "rabbitmq.com/"
+	apiVersion = apiGroup + "v1beta1"
+	// maxKeys bounds a mapping, since package yaml compares each key with every other.
+	maxKeys = 4096
+)
+
+// specNames are the operator's names for the fields of RabbitMQ's JSON.
+var specNames = map[string]string{
+	"auto_delete": "autoDelete", "destination_type": "destinationType", "routing_key": "routingKey",
+	"apply-to": "applyTo", "default_queue_type": "defaultQueueType",
+}
+
+// A manifest leaves undecoded what may belong to another kind.
+type manifest struct {
+	APIVersion string `yaml:"apiVersion"`
+	Kind       string
+	Metadata   struct{ Name string }
+	Spec       yaml.Node
+	Items      yaml.Node
+}
+
+type manifestReader struct {
+	*parser
+	found    bool
+	clusters map[string]bool
+}
+
+func (p *parser) readManifests(text []byte) {
+	r := manifestReader{parser: p, clusters: map[string]bool{}}
+	for d := yaml.NewDecoder(bytes.NewReader(text)); p.err == nil; {
+		var document yaml.Node
+		err := d.Decode(&document)
+		if errors.Is(err, io.EOF) {
+			break
+		}
+		if err = cmp.Or(err, retag(&document)); err != nil {
+			p.fail(&Error{Err: err})
+			return
+		}
+		for _, node := range document.Content {
+			r.read(node)
+		}
+	}
+	if !r.found {
+		p.fail(&Error{Err: errors.New("the file is neither a JSON object nor YAML with manifests of " + apiVersion)})
+	}
+}
+
+// retag makes scalars mean what they do to Kubernetes: keys and dates are text, and yes and no are booleans.
+func retag(n *yaml.Node) error {
+	if n.Kind == yaml.MappingNode && len(n.Content) > 2*maxKeys {
+		return fmt.Errorf("line %d: a mapping has more than %d keys", n.Line, maxKeys)
+	}
+	for i, child := range n.Content {
+		isKey := n.Kind == yaml.MappingNode && i%2 == 0
+		switch value, isBool := oldBooleans[strings.ToLower(child.Value)]; {
+		case child.Kind != yaml.ScalarNode:
+			if err := retag(child); err != nil {
+				return err
+			}
+		case isKey && child.Tag != "!!merge", child.Tag == "!!timestamp":
+			child.Tag = "!!str"
+		case isBool && child.Style == 0:
+			child.Tag, child.Value = "!!bool", value
+		}
+	}
+	return nil
+}
+
+var oldBooleans = map[string]string{"yes": "true", "on": "true", "y": "true", "no": "false", "off": "false", "n": "false"}
+
+func (r *manifestReader) read(node *yaml.Node) {
+	if node.Kind != yaml.MappingNode {
+		return
+	}
+	var m manifest
+	err := node.Decode(&m)
+	o := &object{origin: origin{prefix: "spec.", names: specNames}, p: r.parser}
+	o.entry = fmt.Sprintf("line %d", node.Line)
+	switch {
+	case err != nil && (m.APIVersion == "" || strings.HasPrefix(m.APIVersion, apiGroup)):
+		o.failf("", "%w", err)
+		return
+	case strings.HasSuffix(m.Kind, "List"): // from kubectl get
+		for _, item := range m.Items.Content {
+			r.read(item)
+		}
+		return
+	case m.APIVersion == "" && m.Kind != "":
+		o.failf("", "the manifest has no apiVersion")
+		return
+	case !strings.HasPrefix(m.APIVersion, apiGroup):
+		return
+	case m.Kind == "":
+		o.failf("", "the manifest has no kind")
+		return
+	}
+	r.found, o.entry = true, fmt.Sprintf("%s %.255q at line %d", origin{}.path(m.Kind), m.Metadata.Name, node.Line)
+	read := kinds[m.Kind]
+	switch {
+	case m.Kind == "RabbitmqCluster":
+		return // the broker itself
+	case read == nil:
+		o.report("", "this kind is not supported")
+		return
+	case m.APIVersion != apiVersion:
+		o.report("", "only %s is supported, not %.255q", apiVersion, m.APIVersion)
+		return
+	}
+	if err := m.Spec.Decode(&o.fields); err != nil {
+		o.failf("", "spec: %w", err)
+	}
+	r.noteCluster(o)
+	for _, forTheOperator := range []string{"deletionPolicy", "deleteIfEmpty", "deleteIfUnused"} {
+		o.take(forTheOperator)
+	}
+	read(r.parser, o)
+}
+
+func (r *manifestReader) noteCluster(o *object) {
+	name := o.object("rabbitmqClusterReference").text("name")
+	if name == "" || r.clusters[name] {
+		return
+	}
+	if r.clusters[name] = true; len(r.clusters) > 1 {
+		o.report("rabbitmqClusterReference", "%.255q is another cluster than the one before; all go to the one broker", name)
+	}
+}
+
+var kinds = map[string]func(*parser, *object){
+	"Vhost":   func(p *parser, o *object) { p.readVhost(o, o.name("name")) },
+	"Policy":  (*parser).readPolicy,
+	"Binding": (*parser).readBinding,
+	"Queue":   func(p *parser, o *object) { p.readQueue(o.withDefault("durable", false)) },
+	"Exchange": func(p *parser, o *object) {
+		p.readExchange(o.withDefault("durable", false).withDefault("type", "direct"))
+	},
+}
+
+// withDefault supplies one of the operator's defaults, which are not those of RabbitMQ's import.
+func (o *object) withDefault(name string, v any) *object {
+	if o.fields != nil && !o.has(name) {
+		o.fields[name] = v
+	}
+	return o
+}

@@ -1,0 +1,168 @@
+package definitions
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/warren/warren/access"
+)
+
+type user struct {
+	origin
+	access.User
+	plain string // the password, if the file did not hash it
+}
+
+type permission[T any] struct {
+	origin
+	rule T
+}
+
+func (p *parser) readUser(o *object) {
+	u := user{origin: o.origin, User: access.User{Name: o.name("name"), Tags: o.tags("tags")}, plain: o.text("password")}
+	algorithms := []string{string(access.SHA256), string(access.SHA512), string(access.MD5)}
+	hash := o.text("password_hash")
+	if named := o.choice("hashing_algorithm", algorithms...); named != "" {
+		algorithms = []string{named}
+	}
+	// Before 3.6.1 files do not name the algorithm, but each has its own length of hash.
+	var err error
+	if !slices.ContainsFunc(algorithms, func(algorithm string) bool {
+		var failed error
+		u.Password, failed = access.ParsePassword(access.Algorithm(algorithm), hash)
+		err = cmp.Or(err, failed)
+		return failed == nil
+	}) {
+		o.failf("password_hash", "%w", err)
+	}
+	if hash != "" && u.plain != "" {
+		o.failf("password", "cannot be given beside a password_hash")
+	}
+	o.limits()
+	o.done()
+	p.users = append(p.users, u)
+}
+
+// limits takes a list or an object.
+func (o *object) limits() {
+	if !empty(o.take("limits")) {
+		o.report("limits", "limits on connections, channels and queues are not supported")
+	}
+}
+
+// rights reads the pattern for one right.
+func (o *object) rights(name string) string {
+	o.require(name)
+	expr := o.text(name)
+	if err := (access.Permission{Read: expr}).Validate(); err != nil {
+		o.failf(name, "%.255q is not a regular expression", expr)
+	}
+	return expr
+}
+
+func (p *parser) readPermission(o *object) {
+	p.permissions = append(p.permissions, permission[access.Permission]{o.origin, access.Permission{
+		User: o.name("user"), Vhost: cmp.Or(o.short("vhost"), defaultVhost),
+		Configure: o.rights("configure"), Write: o.rights("write"), Read: o.rights("read"),
+	}})
+	o.done()
+}
+
+func (p *parser) readTopicPermission(o *object) {
+	o.require("exchange")
+	rule := access.TopicPermission{User: o.name("user"), Vhost: cmp.Or(o.short("vhost"), defaultVhost), Exchange: o.short("exchange")}
+	rule.Write, rule.Read = o.rights("write"), o.rights("read")
+	if err := rule.Validate(); err != nil {
+		o.failf("", "%w", err)
+	}
+	p.topicPermissions = append(p.topicPermissions, permission[access.TopicPermission]{o.origin, rule})
+	o.done()
+}
+
+func (l *load) checkUsers() error {
+	f, users := l.file, l.opts.Users
+	if users == nil || l.opts.Vhost != "" {
+		if len(f.users)+len(f.permissions)+len(f.topicPermissions) > 0 {
+			reason := "users and permissions are left out, since Options.Users is not set"
+			if l.opts.Vhost != "" {
+				reason = "users and permissions are left out of a load into one vhost"
+			}
+			l.notes = append(l.notes, Note{Entry: "users", Reason: reason})
+		}
+		return nil
+	}
+	known := map[string]*user{}
+	for i := range f.users {
+		u := &f.users[i]
+		if first := known[u.Name]; first != nil && (first.Password != u.Password || first.plain != u.plain || !slices.Equal(first.Tags, u.Tags)) {
+			return u.errorf("name", "is defined otherwise by %s", first.entry)
+		}
+		known[u.Name] = u
+	}
+	check := func(o origin, name, vhost string) error {
+		if _, exists := users.Get(name); !exists && known[name] == nil {
+			return o.errorf("user", "there is no user %q", name)
+		}
+		if _, err := l.broker.Vhost(vhost); err != nil && l.plans[vhost] == nil {
+			return o.errorf("vhost", "there is no vhost %q", vhost)
+		}
+		return nil
+	}
+	for _, p := range f.permissions {
+		if err := check(p.origin, p.rule.User, p.rule.Vhost); err != nil {
+			return err
+		}
+	}
+	for _, p := range f.topicPermissions {
+		if err := check(p.origin, p.rule.User, p.rule.Vhost); err != nil {
+			return err
+		}
+	}
+	l.users = users
+	return nil
+}
+
+// setUsers sets only what differs, since every change makes open connections check their rights again.
+func (f *File) setUsers(users *access.Users) error {
+	for _, u := range f.users {
+		old, exists := users.Get(u.Name)
+		if u.AllVhosts = old.AllVhosts; old.Password.Matches(u.plain) {
+			u.Password = old.Password
+		} else if u.plain != "" {
+			u.Password = access.HashPassword(u.plain)
+		}
+		if !exists || old.Password != u.Password || !slices.Equal(old.Tags, u.Tags) {
+			if err := users.Set(u.User); err != nil {
+				return err
+			}
+		}
+	}
+	// Topic permissions only restrict, so they come first.
+	if err := setMissing(f.topicPermissions, users.TopicPermissions(), users.SetTopicPermission, func(p access.TopicPermission) [3]string {
+		return [3]string{p.User, p.Vhost, p.Exchange}
+	}); err != nil {
+		return err
+	}
+	return setMissing(f.permissions, users.Permissions(), users.SetPermission, func(p access.Permission) [3]string {
+		return [3]string{p.User, p.Vhost}
+	})
+}
+
+// setMissing lets the last of the rules with one key stand, as RabbitMQ does.
+func setMissing[T comparable](want []permission[T], have []T, set func(T) error, key func(T) [3]string) error {
+	missing := map[[3]string]T{}
+	for _, p := range want {
+		missing[key(p.rule)] = p.rule
+	}
+	for _, rule := range have {
+		if missing[key(rule)] == rule {
+			delete(missing, key(rule))
+		}
+	}
+	for _, rule := range missing {
+		if err := set(rule); err != nil {
+			return err
+		}
+	}
+	return nil
+}
