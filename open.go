@@ -75,6 +75,11 @@ func (d *disk) recover(ctx context.Context) error {
 	if r.cluster != nil && (len(r.nodes) > len(builtinExchanges) || len(r.describe(false)) > 1) {
 		return invalid("it holds the data of a broker that is not in a cluster")
 	}
+	return r.finish()
+}
+
+// finish makes the machines usable, once they have had every record.
+func (r *recovery) finish() error {
 	hosts, busy := r.hosts(), 0
 	for _, h := range hosts {
 		if r.loader(h.id).Busy() {
