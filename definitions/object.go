@@ -2,17 +2,15 @@ package definitions
 
 import (
 	"cmp"
-	"encoding/json"
-	"errors"
 	"fmt"
 	"maps"
-	"math"
 	"slices"
 	"strconv"
 	"strings"
 
 	"github.com/warren/warren/internal/field"
 	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
 )
 
 // A parser fills a File. It keeps the first error and goes on with zero values, so that reading an entry needs no checks.
@@ -179,7 +177,7 @@ func (o *object) flag(name string, otherwise bool) bool {
 
 func (o *object) integer(name string, least int64) int64 {
 	v := o.take(name)
-	switch n, _ := normal(v); n := n.(type) {
+	switch n, _ := xargs.Normal(v); n := n.(type) {
 	case int64:
 		if n < least {
 			o.failf(name, "is %d, and the least is %d", n, least)
@@ -240,7 +238,7 @@ func (o *object) object(name string) *object {
 func (o *object) table(name string) map[string]any {
 	table := map[string]any{}
 	maps.Copy(table, o.object(name).fields)
-	_, err := normal(table)
+	_, err := xargs.Normal(table)
 	if err == nil {
 		_, err = field.AppendTable(nil, table)
 	}
@@ -249,38 +247,4 @@ func (o *object) table(name string) map[string]any {
 		clear(table)
 	}
 	return table
-}
-
-// normal makes every whole number in v an int64, however it was written, and every other a float64.
-func normal(v any) (_ any, err error) {
-	switch v := v.(type) {
-	case json.Number:
-		if n, err := v.Int64(); err == nil {
-			return n, nil
-		}
-		f, _ := v.Float64() // out of range gives an infinity
-		return normal(f)
-	case int:
-		return int64(v), nil
-	case uint64:
-		return normal(float64(v))
-	case float64:
-		if math.IsInf(v, 0) || math.IsNaN(v) {
-			return v, errors.New("a number is not finite")
-		}
-		if v == math.Trunc(v) && math.Abs(v) < 1<<63 {
-			return int64(v), nil
-		}
-	case []any:
-		for i := 0; i < len(v) && err == nil; i++ {
-			v[i], err = normal(v[i])
-		}
-	case map[string]any:
-		for key := range v {
-			if v[key], err = normal(v[key]); err != nil {
-				break
-			}
-		}
-	}
-	return v, err
 }
