@@ -1,0 +1,60 @@
+// The first view: the totals, and what is stuck.
+
+import { get, link, queueLink } from './api.js';
+import { chart, depthSeries, rateOf, rateSeries, record } from './chart.js';
+import { h } from './dom.js';
+import * as format from './format.js';
+import { badge, card, empty, meter, tile } from './parts.js';
+import { queueTable } from './queues.js';
+
+export default function overview(page) {
+  let totals, points, troubled, busiest, node;
+
+  async function load() {
+    const { scope } = page.params;
+    const top = (sort, query) => get(['queues', scope], { page: 1, page_size: 8, sort, sort_reverse: true, ...query });
+    const answers = await Promise.all([
+      get(['overview'], { vhost: scope }),
+      top('severity', { problems: true }),
+      top('message_stats.publish_details.rate'),
+      page.user.may.monitor ? get(['nodes']) : [],
+    ]);
+    return () => {
+      [totals, troubled, busiest] = answers;
+      node = answers[3].find(n => n.name === totals.node);
+      points = record(['totals', scope], totals.queue_totals, totals.message_stats);
+      for (const q of busiest.items) q.points = record([q.vhost, q.name], q, q.message_stats);
+    };
+  }
+
+  function attention() {
+    const all = troubled.filtered_count;
+    const more = all > troubled.item_count && h('a', { href: link('queues', { show: 'problems' }) }, `All ${format.count(all)} ›`);
+    return card('Needs attention', more, all === 0
+      ? empty(badge('All clear', 'ok'), ' No queue is stuck, failing or falling behind.')
+      : h('ul.problems', troubled.items.map(q => h('li',
+        h('div', h('a.name', { href: queueLink(q.vhost, q.name) }, q.name), page.vhosts.length > 1 && h('small', ' ', q.vhost)),
+        h('div', q.problems.map(p => h('div.problem', h('span', badge(p.title, p.level)), h('span', p.detail))))))));
+  }
+
+  function render() {
+    const { queue_totals: depth, message_stats: stats, object_totals: objects } = totals;
+    const perSecond = name => [format.rate(rateOf(stats, name)), h('i', ' /s')];
+    return [
+      totals.alarms.map(text => h('p.notice.error', text)),
+      h('div.tiles',
+        tile('Ready', format.count(depth.messages_ready), `in ${format.plural(objects.queues, 'queue')}`),
+        tile('Unacked', format.count(depth.messages_unacknowledged), `with ${format.plural(objects.consumers, 'consumer')}`),
+        tile('In', perSecond('publish'), `${format.short(stats.publish)} so far`),
+        tile('Acked', perSecond('ack'), `${format.short(stats.ack)} so far`),
+        tile('Dead-lettered', format.count(stats.dead_letter), `${format.count(stats.drop)} dropped`),
+        node && tile('Memory', format.bytes(node.mem_used), [meter(node.mem_used, node.mem_limit), ` of ${format.bytes(node.mem_limit)}`], node.mem_alarm && 'error')),
+      attention(),
+      h('div.pair', chart(page, 'Messages', points, depthSeries, format.count), chart(page, 'Per second', points, rateSeries, format.rate)),
+      card('Busiest queues', h('a', { href: link('queues') }, `All ${format.count(busiest.total_count)} ›`),
+        busiest.item_count ? queueTable(page, busiest.items) : empty('No queue has been declared yet.')),
+    ];
+  }
+
+  return { title: 'Overview', load, render };
+}

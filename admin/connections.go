@@ -1,0 +1,119 @@
+package admin
+
+import (
+	"cmp"
+	"net"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/warren/warren/amqpserver"
+)
+
+type connectionInfo struct {
+	Name             string  `json:"name"`
+	ProvidedName     string  `json:"user_provided_name,omitempty"`
+	Vhost            string  `json:"vhost"`
+	User             string  `json:"user"`
+	Node             string  `json:"node"`
+	Type             string  `json:"type"`
+	Protocol         string  `json:"protocol"`
+	State            string  `json:"state"`
+	Host             string  `json:"host"`
+	Port             int     `json:"port"`
+	PeerHost         string  `json:"peer_host"`
+	PeerPort         int     `json:"peer_port"`
+	TLS              bool    `json:"ssl"`
+	Mechanism        string  `json:"auth_mechanism"`
+	ConnectedAt      int64   `json:"connected_at"`
+	Heartbeat        int     `json:"timeout"`
+	FrameMax         int     `json:"frame_max"`
+	ChannelMax       int     `json:"channel_max"`
+	Channels         int     `json:"channels"`
+	ClientProperties table   `json:"client_properties"`
+	Received         int64   `json:"recv_oct"`
+	ReceivedDetails  details `json:"recv_oct_details"`
+	Sent             int64   `json:"send_oct"`
+	SentDetails      details `json:"send_oct_details"`
+	May              object  `json:"may"` // not in RabbitMQ
+}
+
+// traffic remembers each connection's bytes from one listing to the next.
+type traffic struct {
+	mu     sync.Mutex
+	meters map[string]*meter
+}
+
+// measure needs every connection, and forgets the others. The rates are of bytes received and sent.
+func (t *traffic) measure(all []amqpserver.Connection) map[string]rates {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	now, kept, found := time.Now(), make(map[string]*meter, len(all)), make(map[string]rates, len(all))
+	for _, c := range all {
+		kept[c.ID] = cmp.Or(t.meters[c.ID], new(meter))
+		found[c.ID] = kept[c.ID].measure(now, counts{c.BytesReceived, c.BytesSent})
+	}
+	t.meters = kept
+	return found
+}
+
+func hostAndPort(a net.Addr) (string, int) {
+	host, port, err := net.SplitHostPort(a.String())
+	if err != nil {
+		return a.String(), 0
+	}
+	number, _ := strconv.Atoi(port)
+	return host, number
+}
+
+// connections returns those in the caller's vhosts. As in RabbitMQ, other users' need the tag monitoring.
+func (r *request) connections() []*connectionInfo {
+	if r.AMQP == nil {
+		return nil
+	}
+	all := r.AMQP.Connections()
+	rates, node := r.traffic.measure(all), viewNodes(r.broker).self
+	all = slices.DeleteFunc(all, func(c amqpserver.Connection) bool {
+		return !r.caller.sees(c.Vhost) || r.vhost != nil && c.Vhost != r.vhost.Name() || !r.caller.is(monitor) && c.User != r.caller.Name
+	})
+	return each(all, func(c amqpserver.Connection) *connectionInfo {
+		info := &connectionInfo{
+			Name: c.Name, Vhost: c.Vhost, User: c.User, Node: node, Type: "network", Protocol: "AMQP 0-9-1", State: "running",
+			TLS: c.TLS, Mechanism: c.Mechanism, ConnectedAt: c.ConnectedAt.UnixMilli(), Heartbeat: int(c.Heartbeat.Seconds()),
+			FrameMax: c.FrameMax, ChannelMax: c.ChannelMax, Channels: c.Channels, ClientProperties: c.ClientProperties,
+			Received: c.BytesReceived, ReceivedDetails: detailsOf(rates[c.ID][0]), Sent: c.BytesSent, SentDetails: detailsOf(rates[c.ID][1]),
+			May: object{"close": r.caller.mayClose(c.User)},
+		}
+		info.ProvidedName, _ = c.ClientProperties["connection_name"].(string)
+		info.Host, info.Port = hostAndPort(c.LocalAddr)
+		info.PeerHost, info.PeerPort = hostAndPort(c.RemoteAddr)
+		if c.Blocked {
+			info.State = "blocked"
+		}
+		return info
+	})
+}
+
+func (r *request) listConnections() (any, error) {
+	return list(r, r.connections(), func(c *connectionInfo) string { return c.Name }, func(c *connectionInfo) string { return c.ProvidedName })
+}
+
+func (r *request) connection() (*connectionInfo, error) {
+	return find(r.connections(), func(c *connectionInfo) bool { return c.Name == r.path["name"] })
+}
+
+func (r *request) getConnection() (any, error) { return r.connection() }
+
+func (r *request) closeConnection() (any, error) {
+	c, err := r.connection()
+	switch {
+	case err != nil:
+		return nil, err
+	case !r.caller.mayClose(c.User):
+		return nil, forbidden("you may not close a connection of user '%s'", c.User)
+	case !r.AMQP.CloseConnection(c.Name, cmp.Or(r.Header.Get("X-Reason"), "Closed via management plugin")):
+		return nil, errNotFound
+	}
+	return done, nil
+}

@@ -1,0 +1,254 @@
+package admin
+
+import (
+	"cmp"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strconv"
+	"time"
+	"unicode/utf8"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/xargs"
+)
+
+type properties struct {
+	ContentType     string     `json:"content_type,omitempty"`
+	ContentEncoding string     `json:"content_encoding,omitempty"`
+	Headers         table      `json:"headers,omitempty"`
+	DeliveryMode    lenientInt `json:"delivery_mode,omitempty"`
+	Priority        uint8      `json:"priority,omitempty"`
+	CorrelationID   string     `json:"correlation_id,omitempty"`
+	ReplyTo         string     `json:"reply_to,omitempty"`
+	Expiration      string     `json:"expiration,omitempty"`
+	MessageID       string     `json:"message_id,omitempty"`
+	Timestamp       lenientInt `json:"timestamp,omitempty"`
+	Type            string     `json:"type,omitempty"`
+	UserID          string     `json:"user_id,omitempty"`
+	AppID           string     `json:"app_id,omitempty"`
+}
+
+const transientMode, persistentMode = 1, 2
+
+type messageInfo struct {
+	Exchange        string     `json:"exchange"`
+	RoutingKey      string     `json:"routing_key"`
+	Redelivered     bool       `json:"redelivered"`
+	Remaining       int        `json:"message_count"`
+	Properties      properties `json:"properties"`
+	PayloadBytes    int        `json:"payload_bytes"`
+	Payload         string     `json:"payload"`
+	PayloadEncoding string     `json:"payload_encoding"`
+
+	// RabbitMQ has none of the rest.
+	Attempt     int         `json:"attempt"`
+	OrderingKey string      `json:"ordering_key,omitempty"`
+	Deaths      []deathInfo `json:"deaths"`
+}
+
+type deathInfo struct {
+	Queue  string    `json:"queue"`
+	Reason string    `json:"reason"`
+	Count  int       `json:"count"`
+	Error  string    `json:"error"`
+	First  time.Time `json:"first"`
+	Last   time.Time `json:"last"`
+}
+
+func describeProperties(d *warren.Delivery) properties {
+	p := properties{
+		ContentType: d.ContentType, ContentEncoding: d.ContentEncoding, Headers: table{}, DeliveryMode: persistentMode, Priority: d.Priority,
+		CorrelationID: d.CorrelationID, ReplyTo: d.ReplyTo, MessageID: d.ID, Type: d.Type, UserID: d.UserID, AppID: d.AppID,
+	}
+	maps.Copy(p.Headers, d.Headers)
+	if d.Transient {
+		p.DeliveryMode = transientMode
+	}
+	if d.TTL != 0 {
+		p.Expiration = strconv.FormatInt(max(d.TTL, 0).Milliseconds(), 10)
+	}
+	if !d.Timestamp.IsZero() {
+		p.Timestamp = lenientInt(d.Timestamp.Unix())
+	}
+	if len(d.CC) > 0 {
+		p.Headers["CC"] = d.CC
+	}
+	if len(d.Deaths) > 0 {
+		p.Headers["x-death"] = each(d.Deaths, func(d warren.Death) object {
+			return object{
+				"queue": d.Queue, "reason": d.Reason.String(), "count": d.Count, "time": d.First.Unix(), "exchange": d.Exchange, "routing-keys": d.RoutingKeys,
+			}
+		})
+	}
+	return p
+}
+
+func describeMessage(d *warren.Delivery, asBase64 bool, truncate int) messageInfo {
+	m := messageInfo{
+		Exchange: d.Exchange, RoutingKey: d.RoutingKey, Redelivered: d.Redelivered, Properties: describeProperties(d),
+		PayloadBytes: len(d.Body), Attempt: d.Attempt, OrderingKey: d.OrderingKey,
+		Deaths: each(d.Deaths, func(d warren.Death) deathInfo {
+			return deathInfo{d.Queue, d.Reason.String(), d.Count, d.Error, d.First.UTC(), d.Last.UTC()}
+		}),
+	}
+	end := min(truncate, len(d.Body))
+	if asBase64 || !utf8.Valid(d.Body) {
+		m.Payload, m.PayloadEncoding = base64.StdEncoding.EncodeToString(d.Body[:end]), "base64"
+		return m
+	}
+	for end < len(d.Body) && !utf8.RuneStart(d.Body[end]) {
+		end--
+	}
+	m.Payload, m.PayloadEncoding = string(d.Body[:end]), "string"
+	return m
+}
+
+// These bound one get. The bytes are Peek's own limit.
+const maxGetCount, maxGetBytes = 10_000, 64 << 20
+
+func (r *request) getMessages() (any, error) {
+	body := struct {
+		Count    lenientInt `json:"count"`
+		AckMode  string     `json:"ackmode"`
+		Encoding string     `json:"encoding"`
+		Truncate lenientInt `json:"truncate"`
+	}{Count: 1, AckMode: "ack_requeue_true", Encoding: "auto", Truncate: math.MaxInt32}
+	if err := r.decode(&body, maxBody); err != nil {
+		return nil, err
+	}
+	r.harmless = body.AckMode == "ack_requeue_true" || body.AckMode == "reject_requeue_true"
+	needs := toPeek
+	switch {
+	case body.Count < 0 || body.Truncate < 0:
+		return nil, badRequest("count and truncate cannot be negative")
+	case body.Encoding != "auto" && body.Encoding != "base64":
+		return nil, badRequest("encoding must be auto or base64")
+	case body.AckMode == "ack_requeue_false" || body.AckMode == "reject_requeue_false":
+		needs = toRemove
+	case !r.harmless:
+		return nil, badRequest("ackmode must be ack_requeue_true, reject_requeue_true, ack_requeue_false or reject_requeue_false")
+	}
+	q, err := r.queue(needs)
+	if err != nil {
+		return nil, err
+	}
+	stats, err := q.Stats(r.ctx)
+	if err != nil {
+		return nil, err
+	}
+	var found []*warren.Delivery
+	if count := int(min(body.Count, maxGetCount)); r.harmless {
+		found, err = q.Peek(r.ctx, count)
+	} else {
+		found, err = r.take(q, count, body.AckMode == "reject_requeue_false")
+	}
+	return each(found, func(d *warren.Delivery) messageInfo {
+		m := describeMessage(d, body.Encoding == "base64", int(min(body.Truncate, math.MaxInt32)))
+		stats.Ready--
+		m.Remaining = max(stats.Ready, 0)
+		return m
+	}), err
+}
+
+// take removes messages. Once it has one, an error only ends the list, or what it has would be lost.
+func (r *request) take(q *warren.Queue, count int, reject bool) (taken []*warren.Delivery, err error) {
+	for size := 0; len(taken) < count && size < maxGetBytes; {
+		var d *warren.Delivery
+		if d, err = q.Get(r.ctx); err != nil {
+			break
+		}
+		taken, size = append(taken, d), size+len(d.Body)
+	}
+	// Afterwards, or a message that is dead-lettered back to this queue would be taken again.
+	for _, d := range taken {
+		if reject {
+			_ = d.Reject(nil) // if this fails, the message stays
+		} else {
+			_ = d.Ack()
+		}
+	}
+	if len(taken) > 0 || errors.Is(err, warren.ErrEmpty) {
+		err = nil
+	}
+	return taken, err
+}
+
+// readMessage reads a publish, and the exchange that it is for.
+func (r *request) readMessage(limit int64) (x *warren.Exchange, m warren.Message, err error) {
+	var body struct {
+		RoutingKey      string               `json:"routing_key"`
+		Properties      optional[properties] `json:"properties"`
+		Payload         string               `json:"payload"`
+		PayloadEncoding string               `json:"payload_encoding"`
+	}
+	x, err = r.exchange()
+	if err = cmp.Or(err, r.decode(&body, limit)); err != nil {
+		return nil, m, err
+	}
+	p := &body.Properties.value
+	m = warren.Message{
+		RoutingKey: body.RoutingKey, Body: []byte(body.Payload), Headers: p.Headers, Transient: p.DeliveryMode != persistentMode,
+		ContentType: p.ContentType, ContentEncoding: p.ContentEncoding, Priority: p.Priority, CorrelationID: p.CorrelationID,
+		ReplyTo: p.ReplyTo, ID: p.MessageID, Type: p.Type, UserID: p.UserID, AppID: p.AppID,
+	}
+	if p.Timestamp != 0 {
+		m.Timestamp = time.Unix(int64(p.Timestamp), 0)
+	}
+	if p.Expiration != "" {
+		m.TTL, err = xargs.Expiration([]byte(p.Expiration))
+		m.TTL = cmp.Or(m.TTL, warren.None)
+	}
+	switch body.PayloadEncoding {
+	case "", "string":
+	case "base64":
+		var bad error
+		if m.Body, bad = base64.StdEncoding.DecodeString(body.Payload); bad != nil {
+			err = badRequest("payload: %v", bad)
+		}
+	default:
+		err = badRequest("payload_encoding must be string or base64")
+	}
+	return x, m, cmp.Or(err, moveKeys(m.Headers, "CC", &m.CC), moveKeys(m.Headers, "BCC", &m.BCC))
+}
+
+func moveKeys(headers table, name string, to *[]string) error {
+	keys, isList := headers[name].([]any)
+	if headers[name] != nil && !isList {
+		return badRequest("the header %s must be a list of routing keys", name)
+	}
+	for _, key := range keys {
+		*to = append(*to, fmt.Sprint(key))
+	}
+	delete(headers, name)
+	return nil
+}
+
+func (r *request) publish() (any, error) {
+	// Before the body is read, since it may be large.
+	if err := r.check(need{access.Write, r.path["exchange"]}); err != nil {
+		return nil, err
+	}
+	x, m, err := r.readMessage(2*int64(r.broker.MaxMessageSize()) + maxBody)
+	if err != nil {
+		return nil, err
+	}
+	for _, key := range slices.Concat([]string{m.RoutingKey}, m.CC, m.BCC) {
+		if err := r.caller.checkKey(access.Write, x, key); err != nil {
+			return nil, err
+		}
+	}
+	if m.UserID != "" && m.UserID != r.caller.Name && !slices.Contains(r.caller.tags, access.Impersonator) {
+		return nil, badRequest("user_id property set to '%s' but authenticated user was '%s'", m.UserID, r.caller.Name)
+	}
+	// An exchange with DropUnroutable would not tell.
+	found, _ := x.Route(m)
+	if err = x.Publish(r.ctx, m); errors.Is(err, warren.ErrUnroutable) {
+		found, err = nil, nil
+	}
+	return object{"routed": len(found) > 0}, err
+}

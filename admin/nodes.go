@@ -1,0 +1,164 @@
+package admin
+
+import (
+	"fmt"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/quorum"
+)
+
+// loneNode names a broker that is in no cluster.
+const loneNode = "local"
+
+// A nodeView is the cluster as this node sees it, with no question to another.
+type nodeView struct {
+	self  string
+	nodes []quorum.Node
+	alone []string // the members of every queue, if there is no cluster
+}
+
+func viewNodes(b *warren.Broker) nodeView {
+	k := b.Cluster()
+	if k == nil {
+		return nodeView{loneNode, []quorum.Node{{Name: loneNode, Up: true}}, []string{loneNode}}
+	}
+	view := nodeView{self: k.Self(), nodes: k.Nodes()}
+	if len(view.nodes) == 0 { // it has yet to join
+		view.nodes = []quorum.Node{{Name: view.self}}
+	}
+	return view
+}
+
+func (v nodeView) up(name string) bool {
+	return slices.ContainsFunc(v.nodes, func(n quorum.Node) bool { return n.Name == name && n.Up })
+}
+
+// A place is where a queue lives. It has at least one member.
+type place struct {
+	leader          string
+	members, online []string
+}
+
+func (p place) minority() bool { return 2*len(p.online) <= len(p.members) }
+
+func (v nodeView) place(h holder) place {
+	if v.alone != nil {
+		return place{v.self, v.alone, v.alone}
+	}
+	known := h.Placement()
+	if len(known.Members) == 0 { // it has just been deleted
+		known.Members = []string{v.self}
+	}
+	p := place{members: known.Members, online: slices.DeleteFunc(slices.Clone(known.Members), func(m string) bool { return !v.up(m) })}
+	if v.up(known.Leader) && !p.minority() {
+		p.leader = known.Leader
+	}
+	return p
+}
+
+type nodeInfo struct {
+	Name    string `json:"name"`
+	Type    string `json:"type"`
+	Running bool   `json:"running"`
+	*nodeFigures
+
+	// RabbitMQ has none of the rest.
+	Local    bool `json:"local"`
+	Leaders  int  `json:"leaders"`
+	Replicas int  `json:"replicas"`
+}
+
+// nodeFigures are known only of this node.
+type nodeFigures struct {
+	Memory      int64   `json:"mem_used"`
+	MemoryLimit int64   `json:"mem_limit"`
+	MemoryAlarm bool    `json:"mem_alarm"`
+	DiskAlarm   bool    `json:"disk_free_alarm"`
+	Uptime      int64   `json:"uptime"`
+	Syncs       uint64  `json:"io_sync_count"`
+	SyncTime    float64 `json:"io_sync_avg_time"`
+	Disk        int64   `json:"disk_used"` // not in RabbitMQ
+}
+
+func (r *request) nodes() []*nodeInfo {
+	view, stats := viewNodes(r.broker), r.broker.Stats()
+	byName := map[string]*nodeInfo{}
+	all := each(view.nodes, func(n quorum.Node) *nodeInfo {
+		byName[n.Name] = &nodeInfo{Name: n.Name, Type: "disc", Running: n.Up, Local: n.Name == view.self}
+		return byName[n.Name]
+	})
+	if self, disk := byName[view.self], stats.Storage; self != nil {
+		self.nodeFigures = &nodeFigures{
+			Memory: stats.Memory, MemoryLimit: stats.MemoryLimit, MemoryAlarm: r.broker.MemoryLimitReached(), DiskAlarm: stats.Err != nil,
+			Uptime: time.Since(r.started).Milliseconds(), Disk: disk.JournalBytes + disk.CheckpointBytes + disk.SegmentBytes,
+			Syncs: disk.Syncs, SyncTime: 1000 * disk.SyncTime.Seconds() / float64(max(disk.Syncs, 1)),
+		}
+	}
+	for _, h := range holdersIn(r.vhosts()...) {
+		p := view.place(h)
+		for _, member := range p.members {
+			if n := byName[member]; n != nil {
+				if n.Replicas++; member == p.leader {
+					n.Leaders++
+				}
+			}
+		}
+	}
+	return all
+}
+
+func (r *request) listNodes() (any, error) {
+	return list(r, r.nodes(), func(n *nodeInfo) string { return n.Name })
+}
+
+func (r *request) getNode() (any, error) {
+	return find(r.nodes(), func(n *nodeInfo) bool { return n.Name == r.path["name"] })
+}
+
+// alarms says what keeps this node from taking messages.
+func alarms(b *warren.Broker) []string {
+	all := []string{}
+	if err := b.Stats().Err; err != nil {
+		all = append(all, fmt.Sprintf("The broker takes no messages: %v.", err))
+	}
+	if b.MemoryLimitReached() {
+		all = append(all, "The memory limit is reached: publishers wait until messages are consumed.")
+	}
+	view := viewNodes(b)
+	if up := len(slices.DeleteFunc(slices.Clone(view.nodes), func(n quorum.Node) bool { return !n.Up })); 2*up <= len(view.nodes) {
+		all = append(all, fmt.Sprintf("This node reaches %d of the cluster's %d, which is no majority.", up, len(view.nodes)))
+	}
+	return all
+}
+
+var healthy = object{"status": "ok"}
+
+func unhealthy(reason, list string, items any) withStatus {
+	return withStatus{http.StatusServiceUnavailable, object{"status": "failed", "reason": reason, list: items}}
+}
+
+func (r *request) checkAlarms() (any, error) {
+	if all := alarms(r.broker); len(all) > 0 {
+		return unhealthy(all[0], "alarms", all), nil
+	}
+	return healthy, nil
+}
+
+// checkQuorum fails if stopping this node would cost a replicated queue its majority.
+func (r *request) checkQuorum() (any, error) {
+	view, critical, named := viewNodes(r.broker), false, []object{}
+	for _, h := range holdersIn(r.broker.Vhosts()...) {
+		if p := view.place(h); len(p.members) > 1 && slices.Contains(p.online, view.self) && 2*(len(p.online)-1) <= len(p.members) {
+			if critical = true; r.caller.sees(h.Vhost().Name()) {
+				named = append(named, object{"name": h.Name(), "virtual_host": h.Vhost().Name()})
+			}
+		}
+	}
+	if critical {
+		return unhealthy("There are quorum queues that would lose their quorum if the target node is shut down", "queues", named), nil
+	}
+	return healthy, nil
+}

@@ -1,0 +1,364 @@
+package admin
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/xargs"
+)
+
+type queueInfo struct {
+	Name       string   `json:"name"`
+	Vhost      string   `json:"vhost"`
+	Type       string   `json:"type"`
+	Durable    bool     `json:"durable"`
+	AutoDelete bool     `json:"auto_delete"`
+	Exclusive  bool     `json:"exclusive"`
+	Arguments  table    `json:"arguments"`
+	Policy     *string  `json:"policy"`
+	State      string   `json:"state"`
+	Node       string   `json:"node"`
+	Leader     string   `json:"leader"`
+	Members    []string `json:"members"`
+	Online     []string `json:"online"`
+	// As in RabbitMQ, a queue that is down has no figures. Zeros would tell an autoscaler that it is empty.
+	*queueFigures
+
+	// RabbitMQ has none of the rest.
+	Problems []problem `json:"problems"`
+	Severity int       `json:"severity"`
+}
+
+type queueFigures struct {
+	depth
+	Bytes     int64        `json:"message_bytes"`
+	Consumers int          `json:"consumers"`
+	Stats     messageStats `json:"message_stats"`
+
+	// RabbitMQ has none of the rest.
+	Paused       bool        `json:"paused"`
+	OldestAge    float64     `json:"oldest_message_age"`
+	Lag          int64       `json:"lag"`
+	Refused      int64       `json:"refused"`
+	Duplicates   int64       `json:"duplicates"`
+	Purged       int64       `json:"purged"`
+	DeadLettered byReason    `json:"dead_lettered"`
+	Dropped      byReason    `json:"dropped"`
+	Stream       *streamInfo `json:"stream,omitempty"`
+}
+
+type byReason struct {
+	Rejected     int64 `json:"rejected"`
+	Expired      int64 `json:"expired"`
+	Overflowed   int64 `json:"maxlen"`
+	AttemptLimit int64 `json:"delivery_limit"`
+}
+
+type streamInfo struct {
+	Partitions []partitionInfo `json:"partitions"`
+	Groups     []groupInfo     `json:"groups"`
+}
+
+type partitionInfo struct {
+	First int64 `json:"first"`
+	Next  int64 `json:"next"`
+}
+
+type groupInfo struct {
+	Name       string         `json:"name"`
+	Members    int            `json:"members"`
+	Lag        int64          `json:"lag"`
+	Overtaken  bool           `json:"overtaken"`
+	Partitions []progressInfo `json:"partitions"`
+}
+
+type progressInfo struct {
+	Offset int64 `json:"offset"`
+	Lag    int64 `json:"lag"`
+}
+
+// each maps a list to one that is never null in JSON.
+func each[T, U any](items []T, f func(T) U) []U {
+	all := make([]U, len(items))
+	for i, item := range items {
+		all[i] = f(item)
+	}
+	return all
+}
+
+func orNull(s string) *string {
+	if s == "" {
+		return nil
+	}
+	return &s
+}
+
+// declaration returns how a client would declare h.
+func declaration(h holder) xargs.Queue {
+	if s, ok := h.(*warren.Stream); ok {
+		return xargs.DescribeStream(h.Vhost().Name(), h.Name(), s.Config())
+	}
+	return xargs.DescribeQueue(h.Vhost().Name(), h.Name(), h.(*warren.Queue).Config())
+}
+
+// inForce returns the settings of h under its policy. For a stream, it has only those that bear on dead letters.
+func inForce(h holder) warren.QueueConfig {
+	s, ok := h.(*warren.Stream)
+	if !ok {
+		return h.(*warren.Queue).Effective()
+	}
+	cfg := s.Effective()
+	if cfg.DeadLetter == (warren.DeadLetter{}) {
+		cfg.MaxAttempts = cmp.Or(cfg.MaxAttempts, warren.Unlimited)
+	}
+	return warren.QueueConfig{MaxAttempts: cfg.MaxAttempts, DeadLetter: cfg.DeadLetter}
+}
+
+func describeQueue(r *reading, place place) *queueInfo {
+	declared := declaration(r.holder)
+	q := &queueInfo{
+		Name: declared.Name, Vhost: declared.Vhost, Type: declared.Type(), Arguments: declared.Arguments,
+		Durable: declared.Durable, AutoDelete: declared.AutoDelete, Exclusive: declared.Exclusive, Policy: orNull(r.Policy()),
+		State: "running", Node: cmp.Or(place.leader, place.members[0]), Leader: place.leader, Members: place.members, Online: place.online,
+		Problems: diagnose(r, place),
+	}
+	q.Severity = severity(q.Problems)
+	switch {
+	case r.err != nil:
+		q.State = "down"
+		return q
+	case place.minority():
+		q.State = "minority"
+	}
+	var t tally
+	t.add(r)
+	q.queueFigures = &queueFigures{
+		depth: t.depth, Bytes: r.Bytes, Consumers: r.Consumers, Stats: t.stats(), Paused: r.Paused, OldestAge: r.OldestAge.Seconds(),
+		Refused: r.Refused, Duplicates: r.Duplicates, Purged: r.Purged, DeadLettered: byReason(r.DeadLettered), Dropped: byReason(r.Dropped),
+	}
+	if s := r.stream; s != nil {
+		q.Stream = &streamInfo{
+			each(s.Partitions, func(p warren.PartitionStats) partitionInfo { return partitionInfo(p) }),
+			each(s.Groups, func(g warren.GroupStats) groupInfo {
+				q.Lag = max(q.Lag, g.Lag)
+				return groupInfo{g.Name, g.Members, g.Lag, g.Overtaken, each(g.Partitions, func(p warren.Progress) progressInfo { return progressInfo(p) })}
+			}),
+		}
+	}
+	return q
+}
+
+func (r *request) describeQueues(holders []holder) []*queueInfo {
+	readings, nodes := r.gauges.survey(r.broker, holders, withDeaths), viewNodes(r.broker)
+	all := make([]*queueInfo, len(readings))
+	for i := range readings {
+		all[i] = describeQueue(&readings[i], nodes.place(readings[i].holder))
+	}
+	return all
+}
+
+func (r *request) listQueues() (any, error) {
+	wanted, err := r.nameFilter()
+	if err != nil {
+		return nil, err
+	}
+	holders := holdersIn(r.vhosts()...)
+	total, kind, troubled := len(holders), r.query.Get("type"), r.flag("problems")
+	holders = slices.DeleteFunc(holders, func(h holder) bool { return !wanted(h.Name()) || kind != "" && declaration(h).Type() != kind })
+	queues := slices.DeleteFunc(r.describeQueues(holders), func(q *queueInfo) bool { return troubled && len(q.Problems) == 0 })
+	return arrange(r, queues, total)
+}
+
+func (r *request) holder() (holder, error) { return holderNamed(r.vhost, r.path["queue"]) }
+
+func (r *request) getQueue() (any, error) {
+	h, err := r.holder()
+	if err != nil {
+		return nil, err
+	}
+	found := r.describeQueues([]holder{h})
+	if len(found) == 0 {
+		return nil, errNotFound
+	}
+	_, isQueue := h.(*warren.Queue)
+	may := func(needs func(string) []need) bool { return isQueue && r.check(needs(h.Name())...) == nil }
+	return struct {
+		*queueInfo
+		Settings object        `json:"settings"`
+		Replicas []replicaInfo `json:"replicas"`
+		May      object        `json:"may"`
+	}{
+		found[0], settingsOf(h), r.replicas(h),
+		object{"peek": may(toPeek), "purge": may(toRemove), "redrive": may(toRedrive), "pause": may(toConfigure)},
+	}, nil
+}
+
+type replicaInfo struct {
+	Name  string `json:"name"`
+	Voter bool   `json:"voter"`
+	Up    bool   `json:"up"`
+	Lag   uint64 `json:"lag"`
+}
+
+// replicas is empty outside a cluster, and when the leader does not say.
+func (r *request) replicas(h holder) []replicaInfo {
+	ctx, cancel := context.WithTimeout(r.ctx, patience)
+	defer cancel()
+	all := []replicaInfo{}
+	if status, _ := h.Replicas(ctx); status.Leader != "" {
+		for _, m := range status.Members {
+			all = append(all, replicaInfo(m))
+		}
+	}
+	return all
+}
+
+// limit decodes a setting for which zero, or for a count Unlimited, is no limit.
+func limit[T int | int64 | time.Duration](setting T) (value T, limited bool) {
+	return max(setting, 0), setting != 0 && any(setting) != any(warren.Unlimited)
+}
+
+var overflows = map[warren.Overflow]string{
+	warren.Refuse: "refuses new messages", warren.Block: "makes publishers wait", warren.DropOldest: "drops its oldest messages",
+	warren.RefuseAndDeadLetter: "refuses and dead-letters new messages",
+}
+
+// settingsOf lists the settings in force that decide what becomes of a message. Times are in seconds.
+func settingsOf(h holder) object {
+	cfg, all := inForce(h), object{}
+	if s, ok := h.(*warren.Stream); ok {
+		retention := s.Effective()
+		cfg.MaxBytes, cfg.Overflow = retention.MaxBytes, warren.DropOldest
+		if age, limited := limit(retention.MaxAge); limited {
+			all["max_age"] = age.Seconds()
+		}
+	}
+	const defaultAttempts = 20
+	if n, limited := limit(cmp.Or(cfg.MaxAttempts, defaultAttempts)); limited {
+		all["max_attempts"] = n
+	}
+	if n, limited := limit(cfg.MaxLength); limited {
+		all["max_length"] = n
+	}
+	if n, limited := limit(cfg.MaxBytes); limited {
+		all["max_bytes"] = n
+	}
+	if all["max_length"] != nil || all["max_bytes"] != nil {
+		all["overflow"] = overflows[cfg.Overflow]
+	}
+	if ttl, limited := limit(cfg.TTL); limited {
+		all["ttl"] = ttl.Seconds()
+	}
+	if to := deadLetterTarget(h.Name(), cfg.DeadLetter); to.queue != "" {
+		all["dead_letter_queue"] = to.queue
+	} else if to.exchange != "" {
+		all["dead_letter_exchange"], all["dead_letter_routing_key"] = to.exchange, to.key
+	}
+	return all
+}
+
+func (r *request) putQueue() (any, error) {
+	body := struct {
+		Durable    lenientBool `json:"durable"`
+		AutoDelete lenientBool `json:"auto_delete"`
+		Arguments  table       `json:"arguments"`
+	}{Durable: true}
+	name := r.path["queue"]
+	if err := cmp.Or(r.check(toConfigure(name)...), r.decode(&body, maxBody)); err != nil {
+		return nil, err
+	}
+	d := xargs.Queue{
+		Vhost: r.vhost.Name(), Name: name, Durable: bool(body.Durable), AutoDelete: bool(body.AutoDelete), Arguments: body.Arguments,
+	}.WithDefaultType(r.vhost.Config().DefaultQueueType)
+	if existing, err := r.holder(); err == nil {
+		return done, d.Equivalent(declaration(existing))
+	}
+	if err := r.checkNew(d.Resource(), d.DeadLetterExchange); err != nil {
+		return nil, err
+	}
+	if d.Type() == xargs.Stream {
+		cfg, err := d.StreamConfig()
+		if err == nil {
+			_, err = r.vhost.DeclareStream(r.ctx, name, cfg)
+		}
+		return created, err
+	}
+	cfg, err := d.Config()
+	if err == nil {
+		_, err = r.vhost.DeclareQueue(r.ctx, name, cfg)
+	}
+	return created, err
+}
+
+func (r *request) conditions() (all []warren.Condition) {
+	if r.flag("if-unused") {
+		all = append(all, warren.IfUnused)
+	}
+	if r.flag("if-empty") {
+		all = append(all, warren.IfEmpty)
+	}
+	return all
+}
+
+func (r *request) deleteQueue() (any, error) {
+	h, err := r.holder()
+	if err = cmp.Or(err, r.check(toConfigure(r.path["queue"])...)); err == nil {
+		_, err = h.Delete(r.ctx, r.conditions()...)
+	}
+	return done, err
+}
+
+// queue returns the queue in the path, if the caller has what is needed for it.
+func (r *request) queue(needs func(string) []need) (*warren.Queue, error) {
+	h, err := r.holder()
+	if err != nil {
+		return nil, err
+	}
+	q, ok := h.(*warren.Queue)
+	if !ok {
+		return nil, badRequest("'%s' is a stream, and this is only for queues", h.Name())
+	}
+	return q, r.check(needs(q.Name())...)
+}
+
+func (r *request) purge() (any, error) {
+	q, err := r.queue(toRemove)
+	if err == nil {
+		_, err = q.Purge(r.ctx)
+	}
+	return done, err
+}
+
+func (r *request) pause() (any, error)  { return r.control((*warren.Queue).Pause) }
+func (r *request) resume() (any, error) { return r.control((*warren.Queue).Resume) }
+
+func (r *request) control(change func(*warren.Queue, context.Context) error) (any, error) {
+	q, err := r.queue(toConfigure)
+	if err == nil {
+		err = change(q, r.ctx)
+	}
+	return done, err
+}
+
+func (r *request) redrive() (any, error) {
+	var body struct {
+		Count int `json:"count"`
+	}
+	q, err := r.queue(toRedrive)
+	if err = cmp.Or(err, r.decode(&body, maxBody)); err != nil {
+		return nil, err
+	}
+	if body.Count < 0 {
+		return nil, badRequest("count is negative")
+	}
+	// A large redrive may outlast requestTime. It stops if the caller leaves.
+	moved, err := q.Redrive(r.Context(), body.Count)
+	if err != nil {
+		return nil, &failure{http.StatusConflict, "incomplete", "Moved " + plural(moved, "message") + " back; " + err.Error()}
+	}
+	return object{"moved": moved}, nil
+}

@@ -1,0 +1,274 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/quorum"
+)
+
+// A holder is a [*warren.Queue] or a [*warren.Stream]. RabbitMQ's API calls both queues.
+type holder interface {
+	warren.Destination
+	Vhost() *warren.Vhost
+	Policy() string
+	Placement() quorum.Placement
+	Replicas(context.Context) (quorum.Status, error)
+	Delete(context.Context, ...warren.Condition) (int, error)
+}
+
+// hidden reports the queues behind direct reply-to. RabbitMQ has none, and whoever knows the name can forge a reply.
+func hidden(name string) bool { return strings.HasPrefix(name, "amq.rabbitmq.reply-to.") }
+
+func holderNamed(v *warren.Vhost, name string) (holder, error) {
+	if hidden(name) {
+		return nil, errNotFound
+	}
+	if q, err := v.Queue(name); err == nil {
+		return q, nil
+	}
+	s, err := v.Stream(name)
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// holdersIn lists queues and streams by vhost and name.
+func holdersIn(vhosts ...*warren.Vhost) (all []holder) {
+	for _, v := range vhosts {
+		first, queues, streams := len(all), v.Queues(), v.Streams()
+		all = slices.Grow(all, len(queues)+len(streams))
+		for _, q := range queues {
+			if !hidden(q.Name()) {
+				all = append(all, q)
+			}
+		}
+		for _, s := range streams {
+			all = append(all, s)
+		}
+		if len(streams) > 0 {
+			slices.SortFunc(all[first:], func(a, b holder) int { return strings.Compare(a.Name(), b.Name()) })
+		}
+	}
+	return all
+}
+
+// A reading is a holder's figures at one time. What a stream keeps counts as Ready.
+type reading struct {
+	holder
+	warren.QueueStats
+	stream *warren.StreamStats
+	rates  rates
+	// stalled is how long consumers have been seen to hold messages without settling any.
+	stalled time.Duration
+	// death is where and why the message at the head last died, if nothing consumes the queue.
+	death death
+	err   error // if set, the figures are zero
+}
+
+type death struct {
+	Queue  string
+	Reason warren.Reason
+}
+
+func (r *reading) messages() int { return r.Ready + r.Delayed + r.Unacked + r.Stuck }
+
+func total(d warren.DeathCounts) int64 { return d.Rejected + d.Expired + d.Overflowed + d.AttemptLimit }
+
+func readStats(ctx context.Context, h holder) reading {
+	if q, ok := h.(*warren.Queue); ok {
+		stats, err := q.Stats(ctx)
+		return reading{holder: h, QueueStats: stats, err: err}
+	}
+	s, err := h.(*warren.Stream).Stats(ctx)
+	return reading{holder: h, stream: &s, err: err, QueueStats: warren.QueueStats{
+		Ready: int(s.Messages), Stuck: s.Stuck, Consumers: s.Consumers, Bytes: s.Bytes, OldestAge: s.OldestAge,
+		Published: s.Published, Delivered: s.Delivered, Redelivered: s.Redelivered, Acked: s.Acked, Requeued: s.Requeued,
+		Refused: s.Refused, Duplicates: s.Duplicates, DeadLettered: s.DeadLettered, Dropped: s.Dropped,
+	}}
+}
+
+const (
+	// patience is how long a survey waits after the latest answer, for those that are missing.
+	patience = 500 * time.Millisecond
+	// askTime bounds every question, and so how long one can outlast its request.
+	askTime = 3 * time.Second
+	// hireAfter is how long a survey works before it doubles its goroutines.
+	hireAfter = 10 * time.Millisecond
+)
+
+var errSilent = errors.New("it does not answer")
+
+// gauges remember each holder from one survey to the next.
+type gauges struct {
+	// read is readStats, except in tests.
+	read func(context.Context, holder) reading
+
+	mu      sync.Mutex
+	byQueue map[holder]*gauge
+	swept   time.Time
+	alive   int // at that time
+}
+
+type gauge struct {
+	holder holder
+
+	mu     sync.Mutex
+	latest reading
+	asked  time.Time // when the question that latest answers was put
+	// silent says that a survey gave up on it. No other waits for it until it has answered again.
+	silent, probing bool
+	meter           meter
+	settled         int64
+	settledAt       time.Time
+	// death is kept until a message leaves the queue, since it costs a copy of the first.
+	death   death
+	peeked  bool
+	removed int64
+}
+
+// A thoroughness says whether a survey also finds out which queues hold dead letters.
+type thoroughness bool
+
+const figuresOnly, withDeaths thoroughness = false, true
+
+// survey reads the holders, less any that have just been deleted. It never fails, and the
+// holders that do not answer delay it only the first time: they have an error in place of figures.
+func (g *gauges) survey(b *warren.Broker, holders []holder, how thoroughness) []reading {
+	start, all := time.Now(), g.find(b, holders)
+	awaited := make([]*gauge, 0, len(all))
+	for _, e := range all {
+		e.mu.Lock()
+		if !e.silent {
+			awaited = append(awaited, e)
+		} else if !e.probing {
+			e.probing = true
+			go g.probe(e)
+		}
+		e.mu.Unlock()
+	}
+	g.askAll(awaited, how)
+	readings := make([]reading, 0, len(all))
+	for i, e := range all {
+		e.mu.Lock()
+		if e.silent = e.silent || e.asked.Before(start); e.silent {
+			readings = append(readings, reading{holder: holders[i], err: errSilent})
+		} else if !errors.Is(e.latest.err, warren.ErrNotFound) {
+			readings = append(readings, e.latest)
+		}
+		e.mu.Unlock()
+	}
+	return readings
+}
+
+func (g *gauges) find(b *warren.Broker, holders []holder) []*gauge {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if len(g.byQueue) > 2*g.alive+100 || time.Since(g.swept) > time.Minute {
+		kept := map[holder]*gauge{}
+		alive := holdersIn(b.Vhosts()...)
+		for _, h := range alive {
+			if e := g.byQueue[h]; e != nil {
+				kept[h] = e
+			}
+		}
+		g.byQueue, g.swept, g.alive = kept, time.Now(), len(alive)
+	}
+	found := make([]*gauge, len(holders))
+	for i, h := range holders {
+		if found[i] = g.byQueue[h]; found[i] == nil {
+			found[i] = &gauge{holder: h}
+			g.byQueue[h] = found[i]
+		}
+	}
+	return found
+}
+
+// askAll starts with one goroutine, which is cheapest while answers come from memory, and
+// adds more while questions are left, so that those which hang cannot hold up the others.
+func (g *gauges) askAll(all []*gauge, how thoroughness) {
+	if len(all) == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), askTime)
+	var taken, answered atomic.Int64
+	work := func() {
+		for i := taken.Add(1); i <= int64(len(all)); i = taken.Add(1) {
+			if g.ask(ctx, all[i-1], how); answered.Add(1) == int64(len(all)) {
+				cancel()
+			}
+		}
+	}
+	tick := time.NewTicker(hireAfter)
+	defer tick.Stop()
+	// Counting ticks, not time, keeps a pause of the whole process from looking like silence.
+	for workers, seen, quiet := 0, int64(0), time.Duration(0); quiet < patience; quiet += hireAfter {
+		for range min(max(workers, 1), len(all)-int(taken.Load())) {
+			workers++
+			go work()
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick.C:
+		}
+		if now := answered.Load(); now != seen {
+			seen, quiet = now, 0
+		}
+	}
+}
+
+func (g *gauges) probe(e *gauge) {
+	ctx, cancel := context.WithTimeout(context.Background(), askTime)
+	defer cancel()
+	g.ask(ctx, e, figuresOnly)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.probing = false
+}
+
+func (g *gauges) ask(ctx context.Context, e *gauge, how thoroughness) {
+	asked := time.Now()
+	r := g.read(ctx, e.holder)
+	if q, ok := e.holder.(*warren.Queue); ok && how == withDeaths && r.Ready > 0 && r.Consumers == 0 {
+		e.peek(ctx, q, r.Published-int64(r.Ready))
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if asked.Before(e.asked) || r.err != nil && ctx.Err() != nil {
+		return
+	}
+	if e.asked, e.silent = asked, false; r.err != nil {
+		e.latest = reading{holder: r.holder, err: r.err}
+		return
+	}
+	r.rates = e.meter.measure(asked, r.counts())
+	if settled := r.Acked + r.Requeued + r.DeadLettered.Rejected + r.Dropped.Rejected; settled != e.settled || r.Unacked == 0 || e.latest.Unacked == 0 {
+		e.settled, e.settledAt = settled, asked
+	}
+	r.stalled, r.death = asked.Sub(e.settledAt), e.death
+	e.latest = r
+}
+
+func (e *gauge) peek(ctx context.Context, q *warren.Queue, removed int64) {
+	e.mu.Lock()
+	known := e.peeked && e.removed == removed
+	e.mu.Unlock()
+	if known {
+		return
+	}
+	head, err := q.Peek(ctx, 1)
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.death, e.peeked, e.removed = death{}, err == nil, removed
+	if len(head) > 0 && len(head[0].Deaths) > 0 {
+		e.death = death{head[0].Deaths[0].Queue, head[0].Deaths[0].Reason}
+	}
+}

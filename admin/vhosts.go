@@ -1,0 +1,133 @@
+package admin
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// rabbitVersion is the release whose answers the API follows. Clients choose their paths by it.
+const rabbitVersion = "4.2.5"
+
+func (r *request) sum(holders []holder) (t tally) {
+	readings := r.gauges.survey(r.broker, holders, figuresOnly)
+	for i := range readings {
+		t.add(&readings[i])
+	}
+	return t
+}
+
+func (r *request) overview() (any, error) {
+	if name := r.query.Get("vhost"); name != "" {
+		if err := r.enter(name); err != nil {
+			return nil, err
+		}
+	}
+	vhosts := r.vhosts()
+	holders, connections := holdersIn(vhosts...), r.connections()
+	t, exchanges, channels := r.sum(holders), 0, 0
+	for _, v := range vhosts {
+		exchanges += len(v.Exchanges())
+	}
+	for _, c := range connections {
+		channels += c.Channels
+	}
+	kinds := []warren.ExchangeKind{warren.Direct, warren.Fanout, warren.Headers, warren.Topic, warren.ConsistentHash}
+	return object{
+		"product_name": "warren", "management_version": rabbitVersion, "rabbitmq_version": rabbitVersion,
+		"cluster_name": "warren", "node": viewNodes(r.broker).self, "rates_mode": "basic", "default_queue_type": xargs.Classic,
+		"exchange_types": each(kinds, func(k warren.ExchangeKind) object { return object{"name": k.String(), "enabled": true} }),
+		"message_stats":  t.stats(), "queue_totals": t.depth, "alarms": alarms(r.broker),
+		"object_totals": object{
+			"queues": len(holders), "exchanges": exchanges, "consumers": t.consumers, "connections": len(connections), "channels": channels,
+		},
+	}, nil
+}
+
+type vhostInfo struct {
+	Name             string `json:"name"`
+	DefaultQueueType string `json:"default_queue_type"`
+	Tracing          bool   `json:"tracing"`
+	*vhostFigures
+}
+
+type vhostFigures struct {
+	depth
+	Stats messageStats `json:"message_stats"`
+}
+
+func (r *request) describeVhosts() []vhostInfo {
+	vhosts, totals := r.vhosts(), map[*warren.Vhost]*tally{}
+	if !r.flag("disable_stats") {
+		for _, v := range vhosts {
+			totals[v] = new(tally)
+		}
+		readings := r.gauges.survey(r.broker, holdersIn(vhosts...), figuresOnly)
+		for i := range readings {
+			totals[readings[i].Vhost()].add(&readings[i])
+		}
+	}
+	return each(vhosts, func(v *warren.Vhost) vhostInfo {
+		info := vhostInfo{Name: v.Name(), DefaultQueueType: cmp.Or(v.Config().DefaultQueueType, xargs.Classic)}
+		if t := totals[v]; t != nil {
+			info.vhostFigures = &vhostFigures{t.depth, t.stats()}
+		}
+		return info
+	})
+}
+
+func (r *request) listVhosts() (any, error) {
+	return list(r, r.describeVhosts(), func(v vhostInfo) string { return v.Name })
+}
+
+func (r *request) getVhost() (any, error) { return r.describeVhosts()[0], nil }
+
+func (r *request) putVhost() (any, error) {
+	name := r.path["name"]
+	_, missing := r.broker.Vhost(name)
+	if err := r.loadEntry("vhosts", object{"name": name}); err != nil {
+		return nil, err
+	}
+	// As in RabbitMQ, whoever makes a vhost may use it.
+	if r.Users != nil && missing != nil {
+		return created, r.Users.SetPermission(access.Permission{User: r.caller.Name, Vhost: name, Configure: ".*", Write: ".*", Read: ".*"})
+	}
+	return stored(missing == nil), nil
+}
+
+func (r *request) deleteVhost() (any, error) {
+	if err := r.vhost.Delete(r.ctx); err != nil || r.Users == nil {
+		return done, err
+	}
+	// Or they would hold for the next vhost of that name.
+	name := r.vhost.Name()
+	for _, user := range r.Users.List() {
+		r.Users.DeletePermission(user.Name, name)
+	}
+	for _, p := range r.Users.TopicPermissions() {
+		r.Users.DeleteTopicPermission(p.User, name, p.Exchange)
+	}
+	return done, nil
+}
+
+func (r *request) putPermission() (any, error) {
+	if r.Users == nil {
+		return nil, errNotFound
+	}
+	var body struct{ Configure, Write, Read *string }
+	if err := r.decode(&body, maxBody); err != nil {
+		return nil, err
+	}
+	if body.Configure == nil || body.Write == nil || body.Read == nil {
+		return nil, badRequest("configure, write and read must all be given")
+	}
+	p := access.Permission{User: r.path["name"], Vhost: r.vhost.Name(), Configure: *body.Configure, Write: *body.Write, Read: *body.Read}
+	existed := slices.ContainsFunc(r.Users.Permissions(), func(old access.Permission) bool { return old.User == p.User && old.Vhost == p.Vhost })
+	if err := r.Users.SetPermission(p); err != nil {
+		return nil, badRequest("%v", err)
+	}
+	return stored(existed), nil
+}

@@ -1,0 +1,197 @@
+package page
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"net/url"
+	"testing"
+
+	"github.com/chromedp/chromedp"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+)
+
+func TestOperatorFindsWhatIsStuckAndMendsIt(t *testing.T) {
+	s := newShop(t)
+	b := open(t, s, "guest:guest")
+	b.see(".problems li:first-child", "payments", "exchange “payments.dlx” does not exist")
+	b.see(".problems li", "invoices", "No consumer", "12 messages", "14 minutes")
+	b.see(".problems li", "order-history", "Group “analytics” has no member")
+
+	b.click(".problems a", "emails.failed")
+	b.click("summary", "Rejected", "smtp: 550 mailbox unavailable")
+	b.see("details[open] tr", "emails", "Rejected", "smtp: 550")
+	b.see("details[open] pre", `"total": 49.90`)
+	b.see("details[open] dd", "9007199254740993")
+	assert.Equal(t, 3, s.stats("emails.failed").Ready, "a peek consumes nothing")
+
+	b.click("button", "Redrive")
+	b.write("dialog input", "2\r")
+	b.see("#toast", "Moved 2 messages back")
+	assert.Equal(t, 1, s.stats("emails.failed").Ready)
+	assert.Equal(t, 14, s.stats("emails").Ready)
+
+	b.visit("queue?name=invoices")
+	b.see("h1", "invoices")
+	b.click("button", "Pause")
+	b.see(".notice", "Paused")
+	assert.True(t, s.stats("invoices").Paused)
+	b.click("button", "Resume")
+	b.see("button", "Pause")
+	assert.False(t, s.stats("invoices").Paused)
+
+	b.click("button", "Purge")
+	b.do(chromedp.KeyEvent("\r")) // Enter must not confirm a loss
+	b.until("the dialog to close", func() bool { return b.count("dialog[open]") == 0 })
+	assert.Equal(t, 12, s.stats("invoices").Ready)
+	b.click("button", "Purge")
+	b.click("dialog button", "Purge")
+	b.see(".empty", "No message is ready")
+	assert.Zero(t, s.stats("invoices").Ready)
+
+	b.visit("queue?name=order-history")
+	b.see("tr", "analytics", "12")
+
+	conn := s.dial("checkout")
+	b.click("nav a", "Connections")
+	b.see("tr", "checkout", "guest")
+	b.click("td button", "Close")
+	b.click("dialog button", "Close")
+	b.until("the client to be closed", conn.IsClosed)
+	b.click("nav a", "Nodes")
+	b.see("tr", "local", "Up")
+}
+
+func TestRoutingPicture(t *testing.T) {
+	b := open(t, newShop(t), "guest:guest")
+	b.click("nav a", "Routing")
+	b.see(".node.missing", "payments.dlx")
+	assert.Equal(t, 2, b.count(".edge.dead_letter"))
+	assert.Equal(t, 1, b.count(".edge.alternate"))
+
+	b.click(".node.exchange", "orders")
+	b.see("h2", "Around “orders”")
+	b.write("input[name=key]", "order.shipped\r")
+	b.see(".answer", "3 queues: emails, order-history, sms")
+	assert.Equal(t, 3, b.count(".node.reached"))
+	b.write("input[name=key]", "refund\r")
+	b.see(".answer", "1 queue: orders.unrouted")
+	b.write("input[name=headers]", "region=eu\r")
+	b.see(".answer", "must be a JSON object")
+	b.visit("routing?exchange=notify2&key=a&try=")
+	b.see(".node.missing", "notify2")
+}
+
+func TestFiguresStayLiveWithoutDisturbingTheReader(t *testing.T) {
+	s := newShop(t)
+	b := open(t, s, "guest:guest")
+	b.visit("queue?name=invoices")
+	b.click("summary")
+	require.NoError(t, s.orders.Publish(s.ctx, order(99, "order.paid")))
+	b.see(".legend .ready", "13")
+	b.until("a line on the chart", func() bool { return b.count(`.chart .ready .line[d*="L"]`) == 1 })
+	assert.Equal(t, 1, b.count("details[open]"))
+
+	b.tolerate("Failed to load resource")
+	must(must(s.v.Queue("invoices")).Delete(s.ctx))
+	b.see(".notice", "has been deleted")
+	b.click("nav a", "Queues")
+	b.see("tr", "payments")
+	b.server.Close()
+	b.see(".notice", "does not answer")
+	b.see(".stale tr", "payments")
+}
+
+func TestNamesHeadersAndBodiesAreText(t *testing.T) {
+	const markup = `<img id="injected" src=x onerror="document.title='x'">/é?&#%2F`
+	s := emptyShop(t, must(warren.New(warren.Config{})))
+	s.v = must(s.broker.DeclareVhost(s.ctx, markup))
+	x := must(s.v.DeclareExchange(s.ctx, markup, warren.ExchangeConfig{}))
+	q := s.queue(markup, warren.QueueConfig{Arguments: map[string]any{markup: markup}})
+	s.bind(x, q, markup)
+	require.NoError(t, x.Publish(s.ctx, warren.Message{RoutingKey: markup, Type: markup, Headers: map[string]any{markup: markup}, Body: []byte(markup)}))
+	require.NoError(t, must(q.Get(s.ctx)).Reject(errors.New(markup)))
+	require.NoError(t, s.queue("..", warren.QueueConfig{}).Publish(s.ctx, warren.Message{Body: []byte{0xff, 'o', 'k'}}))
+	s.dial(markup)
+
+	b := open(t, s, "guest:guest")
+	shown := func(selectors ...string) {
+		t.Helper()
+		for _, selector := range selectors {
+			b.see(selector, markup)
+		}
+		assert.Zero(t, b.count("#injected"))
+	}
+	shown(".problems a", ".problem", "#scope option")
+	b.click(".problems a", markup+".dead")
+	b.click("summary")
+	shown("h1", ".key", ".cause", "dt", "dd", "pre")
+	b.click("a", "Show routing")
+	shown(".node title", ".caption title", "option")
+	b.click("nav a", "Connections")
+	shown("td")
+	b.visit("queue?name=..&vhost=" + url.QueryEscape(markup))
+	b.see("pre", "ff 6f 6b")
+}
+
+func TestViewerIsOfferedNoChange(t *testing.T) {
+	s := newShop(t)
+	require.NoError(t, s.users.Set(access.User{Name: "viewer", Password: access.HashPassword("secret"), Tags: []string{access.Management}}))
+	require.NoError(t, s.users.SetPermission(access.Permission{User: "viewer", Vhost: "/"}))
+	b := open(t, s, "viewer:secret")
+	b.click(".problems a", "emails.failed")
+	b.see(".empty", "not allowed to read")
+	assert.Equal(t, 3, b.count(".title button:disabled"))
+	assert.Zero(t, b.count(".title button:enabled, #scope"))
+	b.click("nav a", "Nodes")
+	b.see(".empty", "not allowed")
+}
+
+// The browser sends the password that it remembers with a form from anywhere.
+func TestFormOnAnotherOriginChangesNothing(t *testing.T) {
+	s := newShop(t)
+	b := open(t, s, "guest:guest")
+	other := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, `<!doctype html><form method="post" action="%s/ops/broker/api/queues/%%2F/invoices/pause"><button>Send</button></form>`, b.server.URL)
+	}))
+	defer other.Close()
+	b.tolerate("Failed to load resource")
+	b.do(chromedp.Navigate(other.URL))
+	assert.EqualValues(t, http.StatusForbidden, must(chromedp.RunResponse(b.ctx, chromedp.Click(chromedp.CSS("button")))).Status)
+	assert.False(t, s.stats("invoices").Paused)
+}
+
+func TestTenThousandQueuesMakeASmallPage(t *testing.T) {
+	s := emptyShop(t, must(warren.New(warren.Config{})))
+	s.crowd(10_000)
+	require.NoError(t, must(s.v.Queue("tenant-07777")).Publish(s.ctx, order(0, "")))
+	b := open(t, s, "guest:guest")
+	small := func() {
+		t.Helper()
+		assert.Less(t, b.count("*"), 2500)
+		assert.Less(t, eval[int](b, `Math.max(...performance.getEntriesByType('resource').map(r => r.decodedBodySize))`), 100_000)
+	}
+	b.see(".tile", "in 10,000 queues")
+	b.click("a", "All 1,429")
+	b.see(".pager", "1–50 of 1,429")
+	b.click(".segments button", "All")
+	b.click("th button", "Ready")
+	b.see("tbody tr:first-child", "tenant-07777")
+	b.click(`button[aria-label="Next page"]`)
+	b.see(".pager", "51–100 of 10,000")
+	small()
+	b.write("input[type=search]", "T-0999")
+	b.see(".pager", "1–10 of 10")
+	assert.Equal(t, "T-0999", eval[string](b, `document.activeElement.value`))
+
+	b.click("nav a", "Routing")
+	b.see(".badge", "more not drawn")
+	b.write("input[name=key]", "9876\r")
+	b.see(".node.reached", "tenant-09876")
+	small()
+}
