@@ -14,6 +14,7 @@ import (
 	"io"
 	"log/slog"
 	"net"
+	"net/http"
 	"os"
 	"os/signal"
 	"syscall"
@@ -21,12 +22,13 @@ import (
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/access"
+	"github.com/warren/warren/admin"
 	"github.com/warren/warren/amqpserver"
 	"github.com/warren/warren/definitions"
 )
 
 type options struct {
-	amqp, dir, definitions string
+	amqp, dir, definitions, http string
 }
 
 func main() {
@@ -34,6 +36,7 @@ func main() {
 	flag.StringVar(&o.amqp, "amqp", "127.0.0.1:5672", "`HOST:PORT` to serve AMQP on")
 	flag.StringVar(&o.dir, "dir", "", "`PATH` of the folder to store in; without one, everything is in memory")
 	flag.StringVar(&o.definitions, "definitions", "", "`FILE` of RabbitMQ definitions or Kubernetes manifests to load")
+	flag.StringVar(&o.http, "http", "", "`HOST:PORT` to serve the admin page, its API and metrics on; off by default")
 	if flag.Parse(); flag.NArg() > 0 {
 		flag.Usage()
 		os.Exit(2)
@@ -46,7 +49,7 @@ func main() {
 	}
 }
 
-// run serves until ctx ends. Once clients can connect, it writes the address to out.
+// run serves until ctx ends. Once clients can connect, it writes the addresses to out.
 func run(ctx context.Context, o options, out io.Writer) (err error) {
 	logger := slog.Default()
 	cfg := warren.Config{Logger: logger}
@@ -70,9 +73,25 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 		return err
 	}
 	server := &amqpserver.Server{Broker: broker, Users: users, Logger: logger}
-	failed := make(chan error, 1)
+	defer server.Close()
+	failed := make(chan error, 2)
 	go func() { failed <- server.Serve(listener) }()
-	fmt.Fprintf(out, "serving amqp://%s/\n", listener.Addr())
+	addresses := fmt.Sprintf("serving amqp://%s/\n", listener.Addr())
+	if o.http != "" {
+		page, err := admin.New(broker, admin.Config{Users: users, AMQP: server, Logger: logger})
+		if err != nil {
+			return err
+		}
+		listener, err := net.Listen("tcp", o.http)
+		if err != nil {
+			return err
+		}
+		web := &http.Server{Handler: page, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute}
+		defer web.Close()
+		go func() { failed <- web.Serve(listener) }()
+		addresses += fmt.Sprintf("serving http://%s/\n", listener.Addr())
+	}
+	fmt.Fprint(out, addresses)
 
 	select {
 	case err = <-failed:
