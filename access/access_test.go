@@ -118,7 +118,7 @@ func TestPermissionNarrowsAllVhosts(t *testing.T) {
 	assert.False(t, g.Allows(access.Configure, "q"))
 }
 
-func TestEndlessBacktrackingIsRefused(t *testing.T) {
+func TestPatternsDoNotBacktrack(t *testing.T) {
 	users := access.Guest()
 	require.NoError(t, users.SetPermission(access.Permission{User: "guest", Vhost: "/", Read: `^(?=a)(a+)+$`}))
 	g, _ := users.Grant("guest", "/")
