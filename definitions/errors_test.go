@@ -82,6 +82,8 @@ func TestBadFileChangesNothing(t *testing.T) {
 		{in("policies", `{"name": "b", "pattern": "", "apply-to": "queue", "definition": {}}`), `apply-to: "queue" is not one of`},
 		{policy(`"max-length": -1`), `policies[1] "b": definition.max-length: is -1, and the least is 0`},
 		{policy(`"message-ttl": "1"`), "definition.message-ttl: must be a whole number, not text"},
+		{policy(`"max-length": null`), "definition.max-length: is null"},
+		{"// ours\n{\n\"queues\": []\n}", "the file does not start with { as JSON would, and is not YAML: "},
 		{policy(`"overflow": "block"`), "definition.overflow: "},
 		{policy(`"max-age": "7 days"`), "definition.max-age: "},
 		{in("vhosts", `{"name": "b", "metadata": {"default_queue_type": "fast"}}`), `vhosts[1] "b": metadata.default_queue_type: `},

@@ -123,7 +123,8 @@ func TestRabbitMQImportsAnExport(t *testing.T) {
 	declareInGo(t, must(s.DeclareVhost(t.Context(), "go")))
 	var file map[string]any
 	require.NoError(t, json.Unmarshal([]byte(s.export()), &file))
-	rename := func(name any) string { return prefix + strings.ReplaceAll(name.(string), "/", "_") }
+	// RabbitMQ imports a vhost with an accent in its name, but then fails to export it.
+	rename := func(name any) string { return prefix + strings.NewReplacer("/", "_", "é", "e").Replace(name.(string)) }
 	for section, entries := range file {
 		entries, _ := entries.([]any)
 		for _, entry := range entries {

@@ -47,6 +47,9 @@ func (p *parser) readManifests(text []byte) {
 		if errors.Is(err, io.EOF) {
 			break
 		}
+		if err != nil && !r.found {
+			err = fmt.Errorf("the file does not start with { as JSON would, and is not YAML: %w", err)
+		}
 		if err = cmp.Or(err, retag(&document)); err != nil {
 			p.fail(&Error{Err: err})
 			return

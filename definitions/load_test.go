@@ -265,7 +265,6 @@ func TestDeclarationsShareSyncs(t *testing.T) {
 	s := siteOf(t, must(warren.Open(t.Context(), dir, warren.Config{})))
 	s.load(manyQueues(n))
 	assert.Less(t, int(s.Stats().Storage.Syncs), n/2, "of %d declarations", 2*n)
-	t.Log(s.Stats().Storage.Syncs, "syncs")
 	require.NoError(t, s.Close())
 	s = siteOf(t, must(warren.Open(t.Context(), dir, warren.Config{})))
 	assert.Len(t, s.DefaultVhost().Queues(), n)

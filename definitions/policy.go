@@ -90,6 +90,11 @@ func clamp(n int64) int { return int(min(max(n, math.MinInt), math.MaxInt)) }
 
 func readDefinition(o *object, p *warren.Policy) {
 	p.Except = shunning(o.fields)
+	for _, key := range slices.Sorted(maps.Keys(o.fields)) {
+		if o.fields[key] == nil {
+			o.failf(key, "is null")
+		}
+	}
 	// limit reads a key for which zero is a real limit.
 	limit := func(key string, least, most, unit int64) int64 {
 		if !o.has(key) {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/pattern"
 )
 
 type user struct {
@@ -54,8 +55,8 @@ func (o *object) limits() {
 func (o *object) rights(name string) string {
 	o.require(name)
 	expr := o.text(name)
-	if err := (access.Permission{Read: expr}).Validate(); err != nil {
-		o.failf(name, "%.255q is not a regular expression", expr)
+	if _, err := pattern.Compile(expr); err != nil {
+		o.failf(name, "%w", err)
 	}
 	return expr
 }
