@@ -236,7 +236,7 @@ func (l *load) checkExchange(p *plan, x *exchange) error {
 func (p *plan) queue(name string) (xargs.Queue, bool) {
 	if p.vhost != nil {
 		if q, err := p.vhost.Queue(name); err == nil {
-			return xargs.DescribeQueue(p.name, name, q.Config()), true
+			return describe(q, q.Config()), true
 		}
 		if s, err := p.vhost.Stream(name); err == nil {
 			return xargs.DescribeStream(p.name, name, s.Config()), true

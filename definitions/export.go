@@ -138,7 +138,7 @@ func (e *export) addTopology(v *warren.Vhost) {
 	}
 	for _, q := range v.Queues() {
 		if cfg := q.Config(); !cfg.Temporary && e.nameable(v, "queue", q.Name()) {
-			addQueue(q, xargs.DescribeQueue(v.Name(), q.Name(), cfg))
+			addQueue(q, describe(q, cfg))
 			e.noteQueue(v, q.Name(), &cfg)
 		}
 	}
@@ -176,6 +176,12 @@ func (e *export) addTopology(v *warren.Vhost) {
 			}
 		}
 	}
+}
+
+// describe gives a declaration that RabbitMQ takes.
+func describe(q *warren.Queue, cfg warren.QueueConfig) xargs.Queue {
+	cfg.AutoDelete = cfg.AutoDelete && cfg.Type != warren.Quorum
+	return xargs.DescribeQueue(q.Vhost().Name(), q.Name(), cfg)
 }
 
 // nameable reports whether RabbitMQ would import something of this name.
@@ -220,6 +226,7 @@ func (e *export) noteQueue(v *warren.Vhost, name string, cfg *warren.QueueConfig
 	e.lacking(v, "queue", name, map[string]bool{
 		"Backoff":     cfg.Backoff != warren.Backoff{},
 		"MaxAttempts": !isQuorum && cfg.MaxAttempts != 0 && cfg.MaxAttempts != warren.Unlimited,
+		"AutoDelete":  isQuorum && cfg.AutoDelete, "Deduplication": cfg.Deduplication.Window != 0,
 		"MaxPriority": isQuorum && cfg.MaxPriority != 0,
 		"Overflow":    cfg.Overflow == warren.Block || isQuorum && cfg.Overflow == warren.RefuseAndDeadLetter,
 	})
@@ -229,6 +236,7 @@ func (e *export) noteStream(v *warren.Vhost, s *warren.Stream, cfg *warren.Strea
 	e.lacking(v, "stream", s.Name(), map[string]bool{
 		"Backoff": cfg.Backoff != warren.Backoff{}, "DeadLetter": cfg.DeadLetter != warren.DeadLetter{},
 		"MaxAttempts": cfg.MaxAttempts != 0 && cfg.MaxAttempts != warren.Unlimited, "Partitions": cfg.Partitions > 1, "Transient": cfg.Transient,
+		"Deduplication": cfg.Deduplication.Window != 0,
 	})
 }
 

@@ -58,7 +58,7 @@ func declareInGo(t *testing.T, v *warren.Vhost) {
 	jobs := must(v.DeclareQueue(ctx, "jobs", warren.QueueConfig{
 		MaxLength: 5, Overflow: warren.Block, MaxAttempts: 3, TTL: time.Microsecond, DeadLetter: warren.DeadLetter{Queue: "failed"},
 	}))
-	must(v.DeclareQueue(ctx, "replicated", warren.QueueConfig{Type: warren.Quorum, MaxAttempts: 3, ExpireUnused: time.Hour}))
+	must(v.DeclareQueue(ctx, "replicated", warren.QueueConfig{Type: warren.Quorum, MaxAttempts: 3, AutoDelete: true, ExpireUnused: time.Hour}))
 	log := must(v.DeclareStream(ctx, "log", warren.StreamConfig{Partitions: 2, MaxAge: 36 * time.Hour}))
 	temporary := must(v.DeclareQueue(ctx, "", warren.QueueConfig{Temporary: true}))
 	x := must(v.DeclareExchange(ctx, "x", warren.ExchangeConfig{Kind: warren.Headers, Alternate: "amq.fanout"}))
@@ -84,6 +84,7 @@ func TestExportOfWhatGoDeclared(t *testing.T) {
 		`policy "nowhere" in vhost "/": is left out, since RabbitMQ cannot give its settings to what it applies to`,
 		`queue "jobs" in vhost "/": MaxAttempts: RabbitMQ has no such setting`,
 		`queue "jobs" in vhost "/": Overflow: RabbitMQ has no such setting`,
+		`queue "replicated" in vhost "/": AutoDelete: RabbitMQ has no such setting`,
 		`stream "log" in vhost "/": Partitions: RabbitMQ has no such setting`,
 	}, texts(notes))
 	assert.NotContains(t, string(data), "amq.gen")
