@@ -88,6 +88,7 @@ type outbox struct {
 	busy    bool               // one goroutine forwards at a time, which keeps the order
 	stalled bool               // some could not leave
 	due     bool               // something has changed that may let them
+	window  int                // how many to try next, or 0 for all
 	starved map[*host]struct{} // sources that wait for room in this host
 	timer   atomic.Pointer[clock.Timer]
 }
@@ -149,12 +150,17 @@ func (h *host) claimDeadLetters() []backlog.Entry {
 // removal here. It appends the hosts that then have more to follow up.
 func (h *host) forward(next []*host) []*host {
 	h.mu.Lock()
-	letters := h.claimDeadLetters()
+	letters, window := h.claimDeadLetters(), h.outbox.window
 	h.mu.Unlock()
 	if len(letters) == 0 {
 		return next
 	}
 	b, rules := h.vhost.broker, h.rules.Load()
+	// A queue takes them in order, so those far behind one that it refused are not worth encoding.
+	cut := rules.deadLetter.Exchange == "" && 0 < window && window < len(letters)
+	if cut {
+		letters = letters[:window]
+	}
 	c := newCommit(b)
 	// Listed before routing, so that no change of topology is missed.
 	b.stalled.Store(h, nil)
@@ -165,7 +171,7 @@ func (h *host) forward(next []*host) []*host {
 	if h.outbox.busy = false; h.ended == nil {
 		c.moveDeadLetters(h, fates)
 	}
-	again := h.outbox.due
+	again := h.outbox.due || cut && !h.outbox.stalled
 	c.unlock()
 	if next = append(next, c.follow...); again {
 		h.retry()
@@ -221,7 +227,8 @@ func (c *commit) moveDeadLetters(h *host, fates []fate) {
 	if len(done) > 0 {
 		h.apply(c.now, &machine.Command{Kind: machine.DeadDone, Settlements: done})
 	}
-	if stalled {
+	if h.outbox.window = 0; stalled {
+		h.outbox.window = 2*len(done) + 2
 		h.apply(c.now, &machine.Command{Kind: machine.DeadStalled})
 	}
 	h.setStalled(stalled)

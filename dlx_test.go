@@ -152,6 +152,26 @@ func TestDeadLettersWaitInOrderForAFullTarget(t *testing.T) {
 	})
 }
 
+func TestWaitingDeadLettersCostNothingUntilTheirTurn(t *testing.T) {
+	inMemory.run(t, warren.Config{}, func(t *testing.T, f *fixture) {
+		dead := f.queue("dead", warren.QueueConfig{MaxLength: 1})
+		bodies := f.fill(f.queue("q", warren.QueueConfig{TTL: warren.None, DeadLetter: deadTo("dead")}), 1000)
+		c := f.consume(dead, warren.ConsumerConfig{Prefetch: 1})
+		take := func() {
+			d := f.next(c)
+			require.Equal(t, bodies[0], string(d.Body))
+			require.NoError(t, d.Ack())
+			bodies = bodies[1:]
+		}
+		assert.Less(t, testing.AllocsPerRun(100, take), 200.0)
+
+		require.NoError(t, errorOf(f.v.EnsureQueue(f.ctx, "dead", warren.QueueConfig{})))
+		for len(bodies) > 0 {
+			take()
+		}
+	})
+}
+
 func TestAtMostOnceDropsWhatCannotMove(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
 		f.queue("full", warren.QueueConfig{MaxLength: warren.None})
