@@ -191,6 +191,7 @@ func (c capture) adopt() (relief int64) {
 	before := h.fx.Resident
 	if h.machine == c.machine {
 		c.image.Adopt()
+		h.vhost.broker.account(h) // release would skip a host that has been shut
 	}
 	return before - h.fx.Resident
 }
@@ -201,6 +202,7 @@ func (d *disk) setMarks(usedBefore int64, captures int) {
 	d.journalLimit.Store(max(checkpointJournal, size+int64(captures)*captureCost))
 	d.memoryMark.Store(used + min(max(checkpointGrowth, size), m.limit/2))
 	d.lowMark.Store((max(min(size, usedBefore), used) - checkpointFreed) / 2)
+	d.covered.Store(used)
 	d.noteMemory(used)
 	d.store.TrimReserve()
 }
@@ -263,6 +265,9 @@ func (d *disk) close() error {
 	b.mu.Unlock()
 	d.redescribe.Store(true)
 	_, err := d.checkpoint()
+	if err != nil {
+		_, err = d.checkpoint() // as a repair, which has the reserve
+	}
 	lacksReserve := err == nil && d.store.Err() != nil // but all is stored
 	if closeErr := d.store.Close(); !lacksReserve {
 		err = cmp.Or(closeErr, err)

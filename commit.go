@@ -257,8 +257,8 @@ func (c *commit) verdict(it *item, h *host, ahead backlog.Tally) (wait bool, err
 	if h.ended != nil {
 		return false, nil
 	}
-	if it.stores(h) {
-		if err := c.broker.disk.err(); err != nil {
+	if d := c.broker.disk; d != nil && d.store.Err() != nil && (it.stores(h) || d.overdrawn()) {
+		if err := d.err(); err != nil {
 			return false, err
 		}
 	}

@@ -22,6 +22,9 @@ const (
 // maxBuffered bounds the journal's buffer for callers who do not wait for the disk.
 const maxBuffered = 16 << 20
 
+// overdraft is the transient messages, such as replies, that are taken while the store has failed.
+const overdraft = 2 << 20
+
 // disk is a durable broker's use of its store. The methods that a commit calls accept a nil receiver.
 type disk struct {
 	broker *Broker
@@ -33,6 +36,8 @@ type disk struct {
 	journalLimit        atomic.Int64
 	memoryMark, lowMark atomic.Int64
 	freed               atomic.Int64
+
+	covered atomic.Int64 // the memory in use when the store failed, or at a checkpoint since
 
 	// The topology's records in the last checkpoint, which serve again until it changes.
 	described     [][]byte
@@ -102,6 +107,10 @@ func (d *disk) err() error {
 	}
 	return storageError(d.store.Err())
 }
+
+// overdrawn reports whether a failed store must refuse transient messages too. The
+// checkpoint that repairs it has to page them, and has only the reserve to do that in.
+func (d *disk) overdrawn() bool { return d.broker.memory.used.Load() > d.covered.Load()+overdraft }
 
 func storageError(err error) error {
 	switch {

@@ -29,6 +29,7 @@ func Open(ctx context.Context, dir string, cfg Config) (*Broker, error) {
 	options := cfg.Storage
 	options.OnFail = func(err error) {
 		b.cfg.Logger.Error("cannot store; publishes fail until this is repaired", "error", err)
+		d.covered.Store(b.memory.used.Load())
 		if d.wake(); cfg.Storage.OnFail != nil {
 			cfg.Storage.OnFail(err)
 		}

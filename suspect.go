@@ -8,13 +8,7 @@ import (
 	"github.com/warren/warren/internal/machine"
 )
 
-const (
-	// A suspect's turn lasts this long at most, doubled for each of its attempts, so
-	// that a handler which waits for another queue does not wait for ever.
-	suspectPatience = 5 * time.Second
-	maxDoublings    = 6
-	suspectPoll     = 5 * time.Millisecond
-)
+const suspectPoll = 5 * time.Millisecond
 
 // suspects are the messages that were with user code during two crashes. Each queue
 // delivers its own one at a time. Here the queues take turns, so that the next crash
@@ -46,7 +40,7 @@ func (s *suspects) admit(c *Consumer, d *machine.Delivery) bool {
 	}
 	clk := c.host.vhost.broker.clock
 	s.out, s.tag, s.waiting = c, d.Tag, map[*Consumer]struct{}{}
-	s.until = clock.Add(clk.Now(), suspectPatience<<min(d.Attempts, maxDoublings))
+	s.until = clock.Add(clk.Now(), machine.Patience(d.Attempts))
 	if s.timer.Fire == nil {
 		s.timer.Fire = s.review
 	}

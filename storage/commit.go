@@ -59,11 +59,11 @@ func (s *Store) Commit(c Cut, durable, scratch []SegmentID, write func(emit func
 	if errors.Is(s.Err(), ErrClosed) {
 		return ErrClosed
 	}
+	s.spendReserve()
 	keep, err := s.install(c, durable, scratch, write)
 	if err != nil {
 		_ = remove(s.disk.path(draftName)) // or else the next Commit overwrites it
-		s.segments.void(&s.trash)
-		return s.fail(err)
+		return s.abort(err)
 	}
 	s.segments.dropExcept(keep, &s.trash)
 	s.dropJournalBefore(s.manifest.first)
@@ -156,7 +156,7 @@ func (s *Store) dropJournalBefore(first uint64) {
 // repair lets the journal be written again, now that a checkpoint has replaced
 // all of it up to c.
 func (s *Store) repair(c Cut) {
-	if err := s.reserve.take(); err != nil {
+	if err := s.reserve.keepUp(); err != nil {
 		_ = s.fail(err) // reported through Err
 		return
 	}

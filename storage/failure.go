@@ -39,7 +39,6 @@ func (s *Store) fail(cause error) error {
 	if !errors.As(cause, new(failedError)) {
 		err = failedError{cause}
 	}
-	s.reserve.release()
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.Err() == nil && s.opts.OnFail != nil {

@@ -45,7 +45,7 @@ func TestFailureAndRepair(t *testing.T) {
 		dropped := s.Append([]byte("dropped"))
 		require.ErrorIs(t, s.Err(), errInjected)
 		require.ErrorIs(t, s.Flush(dropped), errInjected)
-		require.NoFileExists(t, filepath.Join(dir, reserveName))
+		require.FileExists(t, filepath.Join(dir, reserveName), "it is kept until the repair")
 		require.Equal(t, "block", s.block(t, at))
 
 		s.Cut()
@@ -84,7 +84,7 @@ func TestCommitWithoutRoomForTheReserve(t *testing.T) {
 	at := s.blocks(t, 0, "drained")[0]
 	require.NoError(t, s.Commit(cut, []SegmentID{at.Segment}, nil, emitting("old")))
 	require.NoError(t, s.Close())
-	s.reserve.release()
+	require.NoError(t, os.Remove(s.disk.path(reserveName)))
 
 	board.fail("write", reserveName)
 	s = open(t, dir, Options{Fault: board.fault})
@@ -185,5 +185,10 @@ func TestReserveFollowsWhatIsOwed(t *testing.T) {
 	board.fail("write", reserveName)
 	s.Reserve(50 << 20)
 	require.ErrorIs(t, s.Sync(t.Context(), s.Append([]byte("not covered"))), errInjected)
-	require.NoFileExists(t, path)
+	require.EqualValues(t, minReserve, size())
+
+	require.NoError(t, s.Commit(s.Cut(), nil, nil, func(func([]byte) error) error {
+		require.Zero(t, size(), "the repair has its room")
+		return nil
+	}))
 }

@@ -13,15 +13,16 @@ const (
 	// The reserve grows in steps, and keeps a margin for the records that are on their way.
 	reserveStep   = 4 << 20
 	reserveMargin = 2 * reserveStep
+	leastStep     = 64 << 10
 )
 
-// A reserve is disk space that is given back when a write fails, to make room
-// for the checkpoint that repairs the store. Its file outlives Close, so that a
-// store can be drained even if the disk filled while it was closed.
+// A reserve is disk space for the checkpoint that repairs a failed store. It is given up
+// only while that is being written, or whatever filled the disk would take it. Its file
+// outlives Close, so that a store can be drained even if the disk filled while it was closed.
 type reserve struct {
 	disk disk
 	owed atomic.Int64 // what that checkpoint would write
-	held atomic.Int64 // 0 once released; mu guards changes
+	held atomic.Int64 // mu guards changes
 	mu   sync.Mutex
 }
 
@@ -44,49 +45,37 @@ func (r *reserve) wanted() int64 {
 	return max(minReserve, (r.owed.Load()+reserveMargin)/reserveStep*reserveStep)
 }
 
-// take sets the least reserve aside, or takes over the one that is there.
-func (r *reserve) take() error {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	path := r.disk.path(reserveName)
-	if info, err := os.Stat(path); err == nil && info.Size() >= minReserve {
-		r.held.Store(info.Size())
-		return nil
-	}
-	f, err := r.disk.create(path)
-	return r.fill(f, err, minReserve)
-}
-
-// keepUp grows the reserve to what is wanted, unless it has been released.
+// keepUp grows the reserve to what is wanted. If the disk has less, it takes what there is.
 func (r *reserve) keepUp() error {
-	if r.wanted() <= r.held.Load() {
+	size := r.wanted()
+	if size <= r.held.Load() {
 		return nil
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.held.Load() == 0 {
-		return nil
-	}
-	f, err := r.disk.reopen(r.disk.path(reserveName), r.held.Load())
-	if errors.Is(err, os.ErrNotExist) { // someone was short of space
-		f, err = r.disk.create(r.disk.path(reserveName))
-	}
-	return r.fill(f, err, r.wanted())
-}
-
-// fill extends and closes a file, unless opening it failed.
-func (r *reserve) fill(f *file, err error, size int64) error {
+	f, err := r.open()
 	if err == nil {
 		for err == nil && f.size < size {
 			err = f.extend(reserveStep)
 		}
+		for step := int64(reserveStep / 2); err != nil && step >= leastStep; step /= 2 {
+			_ = f.extend(step)
+		}
+		r.held.Store(f.size)
 		err = errors.Join(err, f.os.Close())
 	}
 	if err != nil {
 		return fmt.Errorf("reserving %d MiB in %s: %w", size>>20, r.disk.root, err)
 	}
-	r.held.Store(f.size)
 	return nil
+}
+
+func (r *reserve) open() (*file, error) {
+	path := r.disk.path(reserveName)
+	if info, err := os.Stat(path); err == nil {
+		return r.disk.reopen(path, info.Size())
+	}
+	return r.disk.create(path)
 }
 
 // extend adds real space to the end of a file, without writing it if the system can.
@@ -98,14 +87,26 @@ func (f *file) extend(n int64) error {
 	if errors.Is(err, errors.ErrUnsupported) {
 		_, err = f.os.WriteAt(make([]byte, n), f.size)
 	}
-	f.size += n
+	if err == nil {
+		f.size += n
+	}
 	return err
 }
 
-// release does its best: the disk is already in trouble.
-func (r *reserve) release() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.held.Store(0)
-	_ = remove(r.disk.path(reserveName))
+// spendReserve makes room for a repair, if the store has failed. It does its best: the disk is already in trouble.
+func (s *Store) spendReserve() {
+	if r := &s.reserve; s.Err() != nil && r.held.Load() > 0 {
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.held.Store(0)
+		_ = os.Truncate(r.disk.path(reserveName), 0)
+	}
+}
+
+// abort fails the checkpoint under way, and takes back the space that it had.
+func (s *Store) abort(cause error) error {
+	s.segments.void(&s.trash)
+	err := s.fail(cause)
+	_ = s.reserve.keepUp()
+	return err
 }

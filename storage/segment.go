@@ -107,12 +107,12 @@ func (s *Store) Write(seg SegmentID, blocks [][][]byte) ([]Location, error) {
 	if errors.Is(s.Err(), ErrClosed) {
 		return nil, ErrClosed
 	}
+	s.spendReserve()
 	locations := make([]Location, 0, len(blocks))
 	for len(locations) < len(blocks) {
 		var err error
 		if locations, err = s.segments.write(seg, blocks[len(locations):], locations); err != nil {
-			s.segments.void(&s.trash)
-			return nil, s.fail(err)
+			return nil, s.abort(err)
 		}
 		seg = 0
 	}

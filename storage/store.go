@@ -9,10 +9,10 @@
 // # Failures
 //
 // A failed write or sync is never retried. From then on [Store.Err] is not nil,
-// every ticket that was not yet synced fails for good, further records are
-// dropped, and a reserve of disk space is released. Blocks can still be read.
-// The owner's memory is now the truth, and the owner repairs the store by
-// committing a checkpoint of it; see [Store.Commit].
+// every ticket that was not yet synced fails for good, and further records are
+// dropped. Blocks can still be read. The owner's memory is now the truth, and the
+// owner repairs the store by committing a checkpoint of it, for which a reserve
+// of disk space is kept; see [Store.Commit] and [Store.Reserve].
 //
 // The files are described in docs/storage-format.md.
 package storage
@@ -180,7 +180,7 @@ func (s *Store) Recover(checkpoint, journal func(record []byte) error) error {
 	s.workers.Go(s.notifyLoop)
 	err := s.journal.mark()
 	if err == nil {
-		err = s.reserve.take()
+		err = s.reserve.keepUp()
 	}
 	if err != nil {
 		_ = s.fail(err) // reported through Err and OnFail

@@ -74,6 +74,13 @@ func TestFullDiskIsFreedByConsumers(t *testing.T) {
 			confirmed := fill(t, fan)
 			require.Greater(t, len(confirmed)*width*bulky, 60*mib)
 
+			// Transient messages must not take the room that the repair needs.
+			for n := 0; err == nil; n++ {
+				require.Less(t, n*width*bulky, 32*mib)
+				err = fan.Publish(t.Context(), warren.Message{Body: body(1<<19+uint64(n), bulky), Transient: true})
+			}
+			require.ErrorIs(t, err, warren.ErrStorage)
+
 			// Only the oldest messages, which were on disk before it filled, have to go.
 			got := make([][]*warren.Delivery, width)
 			for i, q := range b.DefaultVhost().Queues() {
@@ -128,6 +135,22 @@ func TestDiskFilledBySomeoneElse(t *testing.T) {
 	assert.Equal(t, span(0, 1), ids(drain(t, queue(t, b, "q.dead"))))
 }
 
+// Whatever fills a disk also takes any room that the broker leaves, and the broker may be restarted meanwhile.
+func TestFullDiskStaysFull(t *testing.T) {
+	t.Parallel()
+	disk := newSmallDisk(t, 100*mib)
+	b := disk.open(t)
+	confirmed := fill(t, declare(t, b, "q", warren.QueueConfig{}))
+	require.NoError(t, b.Close())
+	disk.capacity.Store(usage(disk.dir))
+
+	b = disk.open(t)
+	got, err := take(t.Context(), queue(t, b, "q"), len(confirmed)*2/3)
+	require.NoError(t, err)
+	awaitRepair(t, b)
+	assert.Subset(t, ids(append(got, drain(t, queue(t, b, "q"))...)), confirmed)
+}
+
 func TestCloseOnAFullDisk(t *testing.T) {
 	t.Parallel()
 	for capacity, stores := range map[int64]bool{0: false, 4 * mib: true} {
@@ -135,9 +158,13 @@ func TestCloseOnAFullDisk(t *testing.T) {
 		b := disk.open(t)
 		q := declare(t, b, "q", warren.QueueConfig{})
 		publish(t, q, 0, 10, 8)
-		disk.capacity.Store(capacity)
+		if !stores {
+			disk.capacity.Store(capacity)
+		}
 		_, err := take(t.Context(), q, 4)
 		require.NoError(t, err)
+		require.Equal(t, stores, q.Resume(t.Context()) == nil)
+		disk.capacity.Store(capacity)
 
 		err, want := b.Close(), span(4, 10)
 		if stores {

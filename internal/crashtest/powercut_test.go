@@ -177,6 +177,8 @@ func failOperation(t *testing.T, n int64) (hit bool) {
 	}
 	if err := b.Close(); hit {
 		require.NoError(t, err)
+	} else if err != nil {
+		require.ErrorIs(t, err, syscall.EIO)
 	}
 	cutPower()
 	return count.Load() >= n

@@ -116,6 +116,10 @@ type Delivery struct {
 	Offset, Time int64
 }
 
+// Patience is how long the suspect of a crash is left alone, doubled so many times. A consumer that
+// acknowledges only whole batches, or a handler that waits for another queue, would otherwise wait for ever.
+func Patience(doublings uint32) time.Duration { return 5 * time.Second << min(doublings, 10) }
+
 // A Limit bounds a read. One message may exceed Bytes.
 type Limit struct{ Count, Bytes int }
 

@@ -1,16 +1,10 @@
 package queue
 
 import (
-	"time"
-
 	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
 )
-
-// patience is how long a suspect is left alone. A consumer that acknowledges only
-// whole batches would otherwise wait for ever. A repeat suspect gets longer with each attempt.
-const patience = 5 * time.Second
 
 // isolation delivers the messages that were with user code during a crash one
 // at a time, so that another crash shows which of them is the cause.
@@ -22,9 +16,9 @@ type isolation struct {
 }
 
 func (s *isolation) isolate(q *Queue, e *entry) {
-	wait, repeat := patience, e.Flags&backlog.Repeat != 0
+	wait, repeat := machine.Patience(0), e.Flags&backlog.Repeat != 0
 	if repeat {
-		wait <<= min(e.Attempts, 10)
+		wait = machine.Patience(e.Attempts)
 	}
 	if s.impatience == 0 || s.impatience == 1 && repeat {
 		s.alone, s.until = e.Seq, clock.Add(q.Now, wait)

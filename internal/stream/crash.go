@@ -3,15 +3,10 @@ package stream
 import (
 	"maps"
 	"slices"
-	"time"
 
 	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
 )
-
-// patience is how long a suspect is left alone, doubled for each further attempt.
-// A consumer that acknowledges only whole batches would otherwise wait for ever.
-const patience = 5 * time.Second
 
 // isolation delivers the messages that were with user code during a crash one
 // at a time, so that another crash shows which of them is the cause.
@@ -27,7 +22,7 @@ func (i *isolation) admit(s *Stream, c *consumer, r *run) bool {
 		return c.group.name == ""
 	}
 	if r.from < r.of.suspect && !i.impatient {
-		wait := patience << min(max(r.of.attempts[r.from], 1)-1, 10)
+		wait := machine.Patience(max(r.of.attempts[r.from], 1) - 1)
 		r.to, *i = r.from+1, isolation{consumer: c.id, tag: r.tag, until: clock.Add(s.Now, wait)}
 		s.WakeBy(i.until)
 	}
