@@ -151,7 +151,8 @@ func TestGraphFollowsBindingsAndDeadLetters(t *testing.T) {
 		require.NoError(t, wide.Bind(f.ctx, f.queue(fmt.Sprint(i), warren.QueueConfig{}, 0), warren.Binding{Key: fmt.Sprint(i)}))
 	}
 	assert.Subset(t, f.get("/api/graph/%2F", "nodes.*.name"), []any{"orders", "jobs", "amq.direct"})
-	assert.EqualValues(t, 504-maxDrawn, f.get("/api/graph/%2F", "omitted"))
+	assert.EqualValues(t, 500-maxFan, f.get("/api/graph/%2F", "omitted"))
+	assert.EqualValues(t, 501-maxDrawn, f.get("/api/graph/%2F?exchange=amq.direct", "nodes.0.omitted"))
 	for _, from := range []string{"amq.direct", "amq.default"} {
 		body := f.expect(http.StatusOK, "POST /api/exchanges/%2F/"+from+`/route {"routing_key":"499"}`)
 		assert.Equal(t, []any{"499"}, pick(t, body, "destinations"))

@@ -13,6 +13,7 @@ import (
 // These keep a picture readable, whatever the size of the vhost.
 const (
 	maxDrawn  = 60
+	maxFan    = 8 // the edges drawn of one exchange, in a picture of a whole vhost that has too many
 	maxLabels = 8
 )
 
@@ -120,7 +121,8 @@ func (n *network) around(v vertex) (found []vertex) {
 }
 
 // all gives each source a turn, so that one with thousands of bindings does not crowd out the others.
-func (n *network) all() (found []vertex) {
+// The first few of those found are worth drawing.
+func (n *network) all() (found []vertex, few int) {
 	turn, turns := make(map[*edge]int, len(n.edges)), map[vertex]int{}
 	for _, e := range n.edges {
 		if e.from.exchange {
@@ -132,9 +134,11 @@ func (n *network) all() (found []vertex) {
 		}
 	}
 	for _, e := range slices.SortedStableFunc(slices.Values(n.edges), func(a, b *edge) int { return turn[a] - turn[b] }) {
-		found = append(found, e.from, e.to)
+		if found = append(found, e.from, e.to); turn[e] <= maxFan {
+			few = len(found)
+		}
 	}
-	return found
+	return found, len(reach(nil, found[:few]...))
 }
 
 type graphInfo struct {
@@ -152,6 +156,7 @@ type vertexInfo struct {
 	Messages  int      `json:"messages"`
 	Consumers int      `json:"consumers"`
 	Problem   *problem `json:"problem"`
+	Omitted   int      `json:"omitted"` // edges from it
 }
 
 type edgeInfo struct {
@@ -162,10 +167,13 @@ type edgeInfo struct {
 	Count  int      `json:"count"`
 }
 
-// draw describes the first of the wanted vertices, which may repeat, and the edges between those.
-func (r *request) draw(n *network, wanted []vertex) *graphInfo {
+// draw describes the wanted vertices, which may repeat, and the edges between them. Of too many, it takes the first few.
+func (r *request) draw(n *network, wanted []vertex, few int) *graphInfo {
 	wanted = reach(nil, wanted...)
-	g := &graphInfo{Nodes: []*vertexInfo{}, Edges: []edgeInfo{}, Omitted: max(len(wanted)-maxDrawn, 0)}
+	g := &graphInfo{Nodes: []*vertexInfo{}, Edges: []edgeInfo{}}
+	if len(wanted) > maxDrawn {
+		g.Omitted = len(wanted) - min(few, maxDrawn)
+	}
 	index := map[vertex]int{}
 	var holders []holder
 	for i, v := range wanted[:len(wanted)-g.Omitted] {
@@ -193,6 +201,8 @@ func (r *request) draw(n *network, wanted []vertex) *graphInfo {
 		from, hasFrom := index[e.from]
 		if to, hasTo := index[e.to]; hasFrom && hasTo {
 			g.Edges = append(g.Edges, edgeInfo{from, to, e.kind, e.labels, e.count})
+		} else if hasFrom {
+			g.Nodes[from].Omitted++
 		}
 	}
 	return g
@@ -202,11 +212,12 @@ func (r *request) graph() (any, error) {
 	n := networkOf(r.vhost)
 	switch {
 	case r.query.Has("queue"):
-		return r.draw(n, n.around(vertex{name: r.query.Get("queue")})), nil
+		return r.draw(n, n.around(vertex{name: r.query.Get("queue")}), maxDrawn), nil
 	case r.query.Has("exchange"):
-		return r.draw(n, n.around(exchangeVertex(r.query.Get("exchange")))), nil
+		return r.draw(n, n.around(exchangeVertex(r.query.Get("exchange"))), maxDrawn), nil
 	}
-	return r.draw(n, n.all()), nil
+	all, few := n.all()
+	return r.draw(n, all, few), nil
 }
 
 // route answers "where would this message go?".
@@ -232,7 +243,7 @@ func (r *request) route() (any, error) {
 		leadsThere[v] = v.exchange
 	}
 	way := slices.DeleteFunc(slices.Clone(downstream), func(v vertex) bool { return !leadsThere[v] })
-	g := r.draw(n, slices.Concat([]vertex{source}, way, reached, downstream))
+	g := r.draw(n, slices.Concat([]vertex{source}, way, reached, downstream), len(way)+len(reached)+maxFan)
 	for _, info := range g.Nodes {
 		info.Reached = info.Kind == "queue" && slices.Contains(reached, vertex{name: info.Name})
 	}

@@ -254,7 +254,8 @@ func settingsOf(h holder) object {
 		all["ttl"] = ttl.Seconds()
 	}
 	if to := deadLetterTarget(h.Name(), cfg.DeadLetter); to.queue != "" {
-		all["dead_letter_queue"] = to.queue
+		_, missing := holderNamed(h.Vhost(), to.queue)
+		all["dead_letter_queue"], all["dead_letter_queue_exists"] = to.queue, missing == nil
 	} else if to.exchange != "" {
 		all["dead_letter_exchange"], all["dead_letter_routing_key"] = to.exchange, to.key
 	}
@@ -262,11 +263,11 @@ func settingsOf(h holder) object {
 }
 
 func (r *request) putQueue() (any, error) {
-	body := struct {
+	var body struct {
 		Durable    lenientBool `json:"durable"`
 		AutoDelete lenientBool `json:"auto_delete"`
 		Arguments  table       `json:"arguments"`
-	}{Durable: true}
+	}
 	name := r.path["queue"]
 	if err := cmp.Or(r.check(toConfigure(name)...), r.decode(&body, maxBody)); err != nil {
 		return nil, err

@@ -84,6 +84,8 @@ type depth struct {
 	Unacked  int `json:"messages_unacknowledged"`
 	Delayed  int `json:"messages_delayed"`
 	Stuck    int `json:"messages_dlx"`
+	// Kept is the part of Ready that is in streams, and so is no backlog.
+	Kept int `json:"messages_kept"`
 }
 
 // A tally is the sum of some readings.
@@ -95,7 +97,10 @@ type tally struct {
 }
 
 func (t *tally) add(r *reading) {
-	t.depth = depth{t.Messages + r.messages(), t.Ready + r.Ready, t.Unacked + r.Unacked, t.Delayed + r.Delayed, t.Stuck + r.Stuck}
+	t.depth = depth{t.Messages + r.messages(), t.Ready + r.Ready, t.Unacked + r.Unacked, t.Delayed + r.Delayed, t.Stuck + r.Stuck, t.Kept}
+	if r.stream != nil {
+		t.Kept += r.Ready
+	}
 	t.consumers += r.Consumers
 	for i, n := range r.counts() {
 		t.counts[i] += n

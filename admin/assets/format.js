@@ -22,7 +22,7 @@ export function duration(seconds) {
   const s = Math.floor(seconds);
   const parts = [[Math.floor(s / 86400), 'd'], [Math.floor(s / 3600) % 24, 'h'], [Math.floor(s / 60) % 60, 'min'], [s % 60, 's']];
   const first = parts.findIndex(([n]) => n);
-  return parts.slice(first, first + 2).filter(([n]) => n).map(part => part.join(' ')).join(' ');
+  return parts.slice(first, first + (parts[first][0] < 10 ? 2 : 1)).filter(([n]) => n).map(part => part.join(' ')).join(' ');
 }
 
 export const value = v => (typeof v === 'string' ? v : JSON.stringify(v));

@@ -1,7 +1,7 @@
 // Places a directed graph in columns, so that messages flow from left to right.
 
-export const box = { width: 190, height: 44 };
-const columnGap = 130;
+export const box = { width: 196, height: 44 };
+const columnGap = 176;
 const rowGap = 12;
 const laneHeight = 8; // of an edge that passes through a column
 const margin = 16;

@@ -21,6 +21,7 @@ export default function overview(page) {
     ]);
     return () => {
       [totals, troubled, busiest] = answers;
+      totals.queue_totals.messages_ready -= totals.queue_totals.messages_kept;
       node = answers[3].find(n => n.name === totals.node);
       points = record(['totals', scope], totals.queue_totals, totals.message_stats);
       for (const q of busiest.items) q.points = record([q.vhost, q.name], q, q.message_stats);
@@ -33,7 +34,7 @@ export default function overview(page) {
     return card('Needs attention', more, all === 0
       ? empty(badge('All clear', 'ok'), ' No queue is stuck, failing or falling behind.')
       : h('ul.problems', troubled.items.map(q => h('li',
-        h('div', h('a.name', { href: queueLink(q.vhost, q.name) }, q.name), page.vhosts.length > 1 && h('small', ' ', q.vhost)),
+        h('div', h('a.name', { href: queueLink(q.vhost, q.name) }, q.name), q.vhost !== (page.params.scope ?? '/') && badge(q.vhost, null, 'Vhost')),
         h('div', q.problems.map(p => h('div.problem', h('span', badge(p.title, p.level)), h('span', p.detail))))))));
   }
 
@@ -43,7 +44,8 @@ export default function overview(page) {
     return [
       totals.alarms.map(text => h('p.notice.error', text)),
       h('div.tiles',
-        tile('Ready', format.count(depth.messages_ready), `in ${format.plural(objects.queues, 'queue')}`),
+        tile('Ready', format.count(depth.messages_ready), depth.messages_kept
+          ? `and ${format.short(depth.messages_kept)} kept in streams` : `in ${format.plural(objects.queues, 'queue')}`),
         tile('Unacked', format.count(depth.messages_unacknowledged), `with ${format.plural(objects.consumers, 'consumer')}`),
         tile('In', perSecond('publish'), `${format.short(stats.publish)} so far`),
         tile('Acked', perSecond('ack'), `${format.short(stats.ack)} so far`),

@@ -84,6 +84,7 @@ export default function queue(page) {
 
   function deadLetters() {
     const s = q.settings;
+    if (s.dead_letter_queue && !s.dead_letter_queue_exists) return ['to queue ', h('span.name', s.dead_letter_queue), h('span.muted', ', which does not exist yet')];
     if (s.dead_letter_queue) return ['to queue ', h('a.name', { href: queueLink(vhost, s.dead_letter_queue) }, s.dead_letter_queue)];
     if (!s.dead_letter_exchange) return q.stream ? null : 'are dropped';
     return ['to exchange ', h('a.name', { href: exchangeLink(vhost, s.dead_letter_exchange) }, s.dead_letter_exchange),
@@ -111,7 +112,7 @@ export default function queue(page) {
       ['Policy', q.policy],
       ['Leader', q.members.length > 1 ? q.leader || 'none' : null],
       q.members.length > 1 ? ['Replicas', q.members.map(replica)] : q.node !== 'local' && ['Node', q.node],
-      ...Object.entries(q.arguments).map(([key, value]) => [h('code', key), format.value(value)]),
+      ...Object.entries(q.arguments).filter(([key]) => key !== 'x-queue-type').map(([key, value]) => [h('code', key), format.value(value)]),
     ]));
   }
 

@@ -13,7 +13,7 @@ export function queueTable(page, rows, listing) {
   const perSecond = (label, name) => figure(label, `message_stats.${name}_details.rate`, q => rateOf(q.message_stats, name), format.rate);
   return table([
     { label: 'Name', sort: 'name', class: 'wide', cell: q => [h('a.name', { href: queueLink(q.vhost, q.name) }, q.name), q.stream && badge('stream')] },
-    page.vhosts.length > 1 && !page.params.scope && { label: 'Vhost', sort: 'vhost', class: 'muted', cell: q => q.vhost },
+    rows.some(q => q.vhost !== (page.params.scope ?? '/')) && { label: 'Vhost', sort: 'vhost', class: 'muted', cell: q => q.vhost },
     { label: 'State', sort: 'severity', largestFirst: true, cell: q => (q.problems.length ? problemBadges(q) : h('span.muted', activity(q))) },
     { label: '', class: 'trend', cell: q => sparkline(q.points, q.stream ? 'lag' : 'total') },
     figure('Ready', 'messages_ready', q => q.messages_ready, format.count, 'Waiting for a consumer, or kept by a stream'),

@@ -34,7 +34,7 @@ export default function routing(page) {
     const drawn = answer?.graph ?? await get(['graph', where()], { exchange, queue });
     return () => {
       [graph, exchanges, route] = [drawn, list, answer];
-      form.exchange ||= graph.nodes.find(n => n.kind === 'exchange' && !n.missing)?.name || 'amq.default';
+      form.exchange ||= graph.nodes.find((n, i) => n.kind === 'exchange' && !graph.edges.some(e => e.to === i))?.name || 'amq.default';
       size = graph.nodes.length && layout(graph.nodes, graph.edges);
     };
   }
@@ -72,9 +72,6 @@ export default function routing(page) {
   function node(n) {
     const exchange = n.kind === 'exchange';
     const name = exchange ? format.exchangeName(n.name) : n.name;
-    const note = n.missing ? `missing ${n.kind}` : exchange ? `${n.type} exchange`
-      : n.problem ? `${n.problem.title} · ${format.short(n.messages)}`
-        : `${n.type === 'stream' ? 'stream · ' : ''}${format.short(n.messages)} · ${format.plural(n.consumers, 'consumer')}`;
     const href = exchange ? exchangeLink(where(), n.name) : queueLink(where(), n.name);
     const focused = exchange ? (n.name || 'amq.default') === page.params.exchange : n.name === page.params.queue;
     const tone = [n.kind, n.missing ? 'missing error' : n.problem?.level, n.reached && 'reached', missed(n) && 'dim', focused && 'focus'];
@@ -82,7 +79,7 @@ export default function routing(page) {
       h('title', name, n.problem && `\n${n.problem.detail}`),
       h('rect', { ...box, rx: exchange ? box.height / 2 : 7 }),
       h('text.label', { x: exchange ? 18 : 12, y: 19 }, clip(name, 23)),
-      h('text.note', { x: exchange ? 18 : 12, y: 34 }, note));
+      h('text.note', { x: exchange ? 18 : 12, y: 34 }, note(n)));
     if (n.missing) return shape;
     const anchor = document.createElementNS(shape.namespaceURI, 'a');
     anchor.setAttribute('href', href);
@@ -94,10 +91,10 @@ export default function routing(page) {
     const dim = e => (missed(graph.nodes[e.to]) || (route?.graph && e.kind === 'dead_letter')) && 'dim';
     const arrow = kind => h('marker', { id: `arrow-${kind}`, class: kind, viewBox: '0 0 8 8', refX: 7, refY: 4, markerWidth: 8, markerHeight: 8, markerUnits: 'userSpaceOnUse', orient: 'auto-start-reverse' },
       h('path', { d: 'M0 0L8 4L0 8Z' }));
-    const fanIn = e => graph.edges.filter(o => o.to === e.to).length > graph.edges.filter(o => o.from === e.from).length;
+    const fanIn = e => e.back || graph.edges.filter(o => o.to === e.to).length > graph.edges.filter(o => o.from === e.from).length;
     return h('div.scroll', h('svg.graph', { viewBox: `0 0 ${size.width} ${size.height}`, width: Math.max(0.72 * size.width, Math.min(size.width, innerWidth - 90, 1390)) },
       h('defs', ['binding', 'alternate', 'dead_letter'].map(arrow)),
-      graph.edges.map(e => h('g', { class: dim(e) }, h('path.edge', { class: e.kind, d: curve(e), [e.back ? 'marker-start' : 'marker-end']: `url(#arrow-${e.kind})` }))),
+      graph.edges.map(e => h('g', { class: dim(e) }, h('path.edge', { class: e.kind, d: curve(e, fanIn(e)), [e.back ? 'marker-start' : 'marker-end']: `url(#arrow-${e.kind})` }))),
       graph.edges.map(e => e.labels.length > 0 && h('g', { class: dim(e) }, caption(e, fanIn(e)))),
       graph.nodes.map(node)));
   }
@@ -123,6 +120,13 @@ export default function routing(page) {
   return { title: page.params.exchange ?? page.params.queue ?? 'Routing', load, render };
 }
 
+function note(n) {
+  if (n.missing) return `missing ${n.kind}`;
+  if (n.kind === 'exchange') return n.omitted ? `${n.type} · to ${format.count(n.omitted)} more` : `${n.type} exchange`;
+  const depth = `${format.short(n.messages)} ${n.type === 'stream' ? 'kept' : 'queued'}`;
+  return `${depth} · ${n.problem?.title ?? format.plural(n.consumers, 'consumer')}`;
+}
+
 // clip keeps both ends of a name, since either may be what tells it from the others.
 function clip(text, length) {
   const letters = [...text];
@@ -130,15 +134,19 @@ function clip(text, length) {
   return letters.length <= length ? text : `${letters.slice(0, half).join('')}…${letters.slice(half + 1 - length).join('')}`;
 }
 
-function curve({ points, back }) {
+// curve runs level at the end that has the caption.
+function curve({ points, back, labels }, atStart) {
+  const level = labels.length ? 112 : 0;
   const shift = back ? 12 : 0; // clear of an edge the other way
   let x = points[0].x + box.width;
   let y = points[0].y + shift;
   if (points.length === 1) return `M${x} ${y}c44 10 44 -34 0 -24`;
   let d = `M${x} ${y}`;
   for (const p of points.slice(1)) {
-    const middle = (x + p.x) / 2;
-    d += `C${middle} ${y} ${middle} ${p.y + shift} ${p.x} ${p.y + shift}`;
+    const from = x + (atStart && p === points[1] ? level : 0);
+    const to = p.x - (!atStart && p === points.at(-1) ? level : 0);
+    const middle = (from + to) / 2;
+    d += `H${from}C${middle} ${y} ${middle} ${p.y + shift} ${to} ${p.y + shift}H${p.x}`;
     [x, y] = [p.x + box.width, p.y + shift];
     if (p !== points.at(-1)) d += `H${x}`;
   }
@@ -146,10 +154,9 @@ function curve({ points, back }) {
 }
 
 // caption puts an edge's keys at the end where fewer edges meet.
-function caption({ labels, count, points, back }, atStart) {
+function caption({ labels, count, points, back }, start) {
   const more = count > 1 ? ` +${count - 1}` : '';
-  const start = atStart || back;
   const p = start ? points[0] : points.at(-1);
   return h('text.caption', { x: start ? p.x + box.width + 12 : p.x - 12, y: p.y + (back ? 26 : -6), 'text-anchor': start ? 'start' : 'end' },
-    h('title', labels.join('\n')), clip(labels[0], 17 - more.length), more);
+    h('title', labels.join('\n')), clip(labels[0], 18 - more.length), more);
 }

@@ -18,6 +18,7 @@ var (
 )
 
 func (b *tab) shoot(name string) {
+	eval[int](b, `scrollTo(0, 0), 0`)
 	for _, scheme := range []string{"dark", "light"} {
 		_, err := chromedp.Call(b.ctx, emulation.SetEmulatedMedia,
 			emulation.SetEmulatedMediaParams{Features: []*emulation.MediaFeature{{Name: "prefers-color-scheme", Value: scheme}}})
