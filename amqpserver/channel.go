@@ -166,19 +166,23 @@ func (ch *channel) raise(err error) error {
 // exception gives the broker's errors their codes. It can be called from anywhere.
 func (c *conn) exception(err error) *wire.Error {
 	e := &wire.Error{Code: wire.InternalError, Text: err.Error()}
-	if v, _ := c.server.Broker.Vhost(c.info.Vhost); v != c.vhost {
-		return &wire.Error{Code: wire.ConnectionForced, Text: "vhost '" + c.info.Vhost + "' is deleted"}
-	}
 	switch {
-	case errors.As(err, &e):
 	case errors.Is(err, warren.ErrClosed):
 		e.Code, e.Text = wire.ConnectionForced, shutdownReason
-	case errors.Is(err, warren.ErrNotFound):
+	case errors.As(cmp.Or(c.checkVhost(), err), &e):
+	case errors.Is(err, warren.ErrNotFound), errors.Is(err, warren.ErrUnavailable):
 		e.Code = wire.NotFound
 	case errors.Is(err, warren.ErrInvalid), errors.Is(err, warren.ErrTooLarge), errors.Is(err, warren.ErrMismatch):
 		e.Code = wire.PreconditionFailed
 	}
 	return e
+}
+
+func (c *conn) checkVhost() error {
+	if v, _ := c.server.Broker.Vhost(c.info.Vhost); v != c.vhost {
+		return wire.ConnectionForced.Errorf("vhost '%s' is deleted", c.info.Vhost)
+	}
+	return nil
 }
 
 func (ch *channel) awaitCloseOK(m wire.Method) {

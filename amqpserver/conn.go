@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net"
@@ -82,8 +83,11 @@ func newConn(s *Server, socket net.Conn) *conn {
 func (c *conn) serve() {
 	local, remote := c.socket.LocalAddr(), c.socket.RemoteAddr()
 	c.info = Connection{
-		Name: remote.String() + " -> " + local.String(), ID: rand.Text(),
+		Name: fmt.Sprint(remote, " -> ", local), ID: rand.Text(),
 		RemoteAddr: remote, LocalAddr: local, ConnectedAt: time.Now(),
+	}
+	if _, hasPort := remote.(*net.TCPAddr); !hasPort {
+		c.info.Name += " (" + c.info.ID + ")"
 	}
 	var writer sync.WaitGroup
 	writer.Go(c.writeLoop)
@@ -240,9 +244,7 @@ func (c *conn) release(awaitConfirms bool) {
 		ch.release()
 	}
 	c.channels, c.latest = nil, nil
-	for _, q := range c.exclusive {
-		c.discard(q)
-	}
+	c.deleteExclusive()
 }
 
 // force closes the connection with CONNECTION_FORCED. It can be called from anywhere.

@@ -73,22 +73,3 @@ func (s *Server) DropConnections() {
 		<-c.released
 	}
 }
-
-type blockage struct {
-	reason string
-	lifted chan struct{}
-}
-
-// Block holds back publishers until Unblock, as a RabbitMQ resource alarm does: a connection that
-// publishes gets connection.blocked with the reason, and is not read from. The broker's memory
-// limit has the same effect without this call.
-func (s *Server) Block(reason string) {
-	s.blocked.CompareAndSwap(nil, &blockage{reason, make(chan struct{})})
-}
-
-// Unblock undoes [Server.Block].
-func (s *Server) Unblock() {
-	if b := s.blocked.Swap(nil); b != nil {
-		close(b.lifted)
-	}
-}

@@ -36,7 +36,7 @@ func (ch *channel) beginPublish(r *wire.Fields) error {
 	}
 	m.expected, m.mandatory, m.stalledAt = wire.FrameHeader, flags&1 != 0, time.Time{}
 	ch.assembling++
-	if s := ch.server; s.blocked.Load() != nil || s.Broker.MemoryLimitReached() {
+	if ch.server.blocking() {
 		return ch.awaitUnblocked()
 	}
 	return nil

@@ -1,6 +1,7 @@
 package amqpserver
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -139,6 +140,9 @@ func (c *conn) tick() error {
 		if err := ch.checkTimeout(now); err != nil {
 			return err
 		}
+	}
+	if in.until.IsZero() {
+		return cmp.Or(c.checkVhost(), c.arm())
 	}
 	return c.arm()
 }

@@ -101,6 +101,7 @@ func (c *conn) unlockAndWrite() {
 
 // awaitWriter holds the reader back while the client leaves too many replies unread.
 func (c *conn) awaitWriter() error {
+	c.endBatch()
 	timeout := time.NewTimer(c.server.stallTimeout())
 	defer timeout.Stop()
 	for c.out.full.Load() {

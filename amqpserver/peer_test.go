@@ -104,8 +104,10 @@ type peer struct {
 func (r *rig) connect() *peer {
 	socket, err := r.net.Dial("", "")
 	require.NoError(r.t, err)
-	return &peer{socket, r.t, bufio.NewReader(socket)}
+	return newPeer(r.t, socket)
 }
+
+func newPeer(t testing.TB, socket net.Conn) *peer { return &peer{socket, t, bufio.NewReader(socket)} }
 
 // open returns a peer that has logged in, without heartbeats, and opened channel 1.
 func (r *rig) open() *peer {
@@ -115,7 +117,7 @@ func (r *rig) open() *peer {
 }
 
 func startOK(mechanism, response string) []byte {
-	properties, _ := field.AppendTable(nil, map[string]any{"capabilities": map[string]any{"authentication_failure_close": true}})
+	properties, _ := field.AppendTable(nil, map[string]any{"capabilities": map[string]any{"authentication_failure_close": true, "connection.blocked": true}})
 	return wire.ConnectionStartOK.Begin(nil, 0).Long(properties).Short(mechanism).Long([]byte(response)).Short("en_US").End()
 }
 

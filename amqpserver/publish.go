@@ -1,9 +1,7 @@
 package amqpserver
 
 import (
-	"context"
 	"errors"
-	"time"
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/access"
@@ -122,38 +120,4 @@ func (ch *channel) appendReturn(dst []byte, m *warren.RawMessage) []byte {
 	dst = wire.BasicReturn.Begin(dst, ch.id).Uint16(uint16(wire.NoRoute)).Short(wire.NoRoute.String()).
 		Short(ch.content.exchange).Short(m.RoutingKey).End()
 	return wire.AppendContent(dst, ch.id, m.Properties, m.Body, ch.info.FrameMax)
-}
-
-// awaitUnblocked stops reading until the server is not blocked and the broker has room.
-func (c *conn) awaitUnblocked() error {
-	s := c.server
-	if c.endBatch(); s.blocked.Load() == nil && !s.Broker.MemoryLimitReached() {
-		return nil
-	}
-	reason := "low on memory"
-	if b := s.blocked.Load(); b != nil {
-		reason = b.reason
-	}
-	tell := c.capable("connection.blocked")
-	if c.blocked.Store(true); tell {
-		c.send(wire.ConnectionBlocked.Begin(nil, 0).Short(reason).End())
-	}
-	defer c.blocked.Store(false)
-	for b := s.blocked.Load(); b != nil; b = s.blocked.Load() {
-		select {
-		case <-b.lifted:
-		case <-c.ctx.Done():
-			return context.Cause(c.ctx)
-		}
-	}
-	if err := s.Broker.WaitForMemory(c.ctx); err != nil {
-		return err
-	}
-	if tell {
-		c.send(wire.ConnectionUnblocked.Begin(nil, 0).End())
-	}
-	for _, ch := range c.channels {
-		ch.content.stalledAt = time.Time{} // the wait was not the client's doing
-	}
-	return nil
 }

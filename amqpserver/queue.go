@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"log/slog"
-	"maps"
 	"math"
 	"strings"
 
@@ -178,21 +177,27 @@ func (c *conn) ensureQueue(d xargs.Queue) (stats warren.QueueStats, err error) {
 func (c *conn) own(q *warren.Queue) {
 	if len(c.exclusive) >= c.sweepAt {
 		kept := map[string]*warren.Queue{}
-		maps.DeleteFunc(c.exclusive, func(name string, q *warren.Queue) bool {
-			present, _ := c.vhost.Queue(name)
-			return present != q
-		})
-		maps.Copy(kept, c.exclusive)
+		for name, owned := range c.exclusive {
+			if present, _ := c.vhost.Queue(name); present == owned {
+				kept[name] = owned
+			}
+		}
 		c.exclusive, c.sweepAt = kept, 2*len(kept)+16
 	}
 	c.exclusive[q.Name()] = q
 }
 
-func (c *conn) discard(q *warren.Queue) {
-	ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
-	defer cancel()
-	if _, err := q.Delete(ctx); err != nil && !errors.Is(err, warren.ErrNotFound) && !errors.Is(err, warren.ErrClosed) {
-		c.server.log(slog.LevelError, "cannot delete an exclusive queue", "connection", c.info.Name, "error", err)
+func (c *conn) deleteExclusive() {
+	for _, q := range c.exclusive {
+		ctx, cancel := context.WithTimeout(context.Background(), closeTimeout)
+		_, err := q.Delete(ctx)
+		if cancel(); err != nil && !errors.Is(err, warren.ErrNotFound) {
+			// The broker is closing, or cut off from its cluster. Either removes temporary queues.
+			if !errors.Is(err, warren.ErrClosed) {
+				c.server.log(slog.LevelWarn, "cannot delete exclusive queues", "connection", c.info.Name, "error", err)
+			}
+			return
+		}
 	}
 }
 

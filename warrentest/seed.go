@@ -60,15 +60,28 @@ func (v *Vhost) DeclareQueue(name string, q Queue) {
 	s.t.Helper()
 	vhost := v.vhost()
 	d := xargs.Queue{Vhost: v.name, Name: name, Durable: q.Durable, AutoDelete: q.AutoDelete, Arguments: q.Arguments}
-	d = d.WithDefaultType(vhost.Config().DefaultQueueType)
-	if existing, _ := vhost.Queue(name); existing != nil {
-		s.check(d.Equivalent(xargs.DescribeQueue(v.name, name, existing.Config())))
-		return
+	s.check(declareQueue(vhost, d.WithDefaultType(vhost.Config().DefaultQueueType)))
+}
+
+func declareQueue(v *warren.Vhost, d xargs.Queue) error {
+	if q, _ := v.Queue(d.Name); q != nil {
+		return d.Equivalent(xargs.DescribeQueue(d.Vhost, d.Name, q.Config()))
+	}
+	if s, _ := v.Stream(d.Name); s != nil {
+		return d.Equivalent(xargs.DescribeStream(d.Vhost, d.Name, s.Config()))
+	}
+	if d.Type() == xargs.Stream {
+		cfg, err := d.StreamConfig()
+		if err == nil {
+			_, err = v.DeclareStream(context.Background(), d.Name, cfg)
+		}
+		return err
 	}
 	cfg, err := d.Config()
-	s.check(err)
-	_, err = vhost.DeclareQueue(context.Background(), name, cfg)
-	s.check(err)
+	if err == nil {
+		_, err = v.DeclareQueue(context.Background(), d.Name, cfg)
+	}
+	return err
 }
 
 // DeclareExchange does what a client's exchange.declare would.
@@ -95,7 +108,11 @@ func (v *Vhost) Bind(queue, exchange, key string, arguments map[string]any) {
 	s := v.server
 	s.t.Helper()
 	vhost := v.vhost()
-	q, err := vhost.Queue(queue)
+	var q warren.Destination
+	q, err := vhost.Stream(queue)
+	if err != nil {
+		q, err = vhost.Queue(queue)
+	}
 	s.check(err)
 	x, err := vhost.Exchange(exchange)
 	s.check(err)
