@@ -90,7 +90,7 @@ func TestBadInputEndsOnlyItsConnection(t *testing.T) {
 				bad.send(in.frames...)
 				bad.closed(in.code, in.text)
 				assert.Less(t, time.Since(began), 70*time.Second)
-				assert.EqualValues(t, 1, r.stats(q).Ready, "what it held is back, and nothing was added")
+				assert.Equal(t, 1, r.stats(q).Ready, "what it held is back, and nothing was added")
 				good.call(wire.ChannelOpenOK, openChannel(2))
 			})
 		})
@@ -176,7 +176,7 @@ func TestSlowMessageIsNotAStall(t *testing.T) {
 			p.send(body(1, []byte("x")))
 		}
 		synctest.Wait()
-		assert.EqualValues(t, 1, r.stats(q).Ready)
+		assert.Equal(t, 1, r.stats(q).Ready)
 	})
 }
 
@@ -210,16 +210,18 @@ func TestConsumerThatStopsReadingLeavesTheRestToOthers(t *testing.T) {
 		for range total {
 			require.NoError(t, q.Publish(t.Context(), warren.Message{Body: make([]byte, size)}))
 		}
-		synctest.Wait()
-		left := int(r.stats(q).Ready)
-		assert.Less(t, (total-left)*size, 10<<20)
+		time.Sleep(3 * time.Second)
+		left := r.stats(q).Ready
+		assert.Less(t, (total-left)*size, 1<<20, "it has only what is in its socket, and one write")
 
 		other := r.open()
 		other.call(wire.BasicConsumeOK, consume(1, "q", true))
 		for range left {
 			other.call(wire.BasicDeliver)
 		}
-		for range total - left {
+		other.call(wire.BasicCancelOK, wire.BasicCancel.Begin(nil, 1).Short("c").Uint8(0).End())
+		r.queue("q", "one more")
+		for range total - left + 1 {
 			stuck.call(wire.BasicDeliver)
 		}
 	})
@@ -230,7 +232,7 @@ func TestUnreadRepliesAreLimited(t *testing.T) {
 		p, written := r.open(), 0
 		returned := wire.AppendContent(wire.BasicPublish.Begin(nil, 1).Uint16(0).Short("").Short("nowhere").Bit(true).End(),
 			1, nil, make([]byte, 8000), 8192)
-		for time0 := time.Now(); time.Since(time0) == 0; written += len(returned) {
+		for began := time.Now(); time.Since(began) == 0; written += len(returned) {
 			require.Less(t, written, 8<<20, "the server goes on reading")
 			_, _ = p.Write(returned)
 		}

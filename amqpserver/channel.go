@@ -224,6 +224,7 @@ func (ch *channel) release() {
 	sources := slices.SortedFunc(maps.Keys(ch.sources), func(a, b *consumer) int { return cmp.Compare(a.serial, b.serial) })
 	for _, cs := range sources {
 		cs.retired = true
+		delete(ch.subscribed, cs)
 	}
 	ch.consumers, ch.sources, ch.getters, ch.reply, ch.unacked = nil, nil, nil, nil, ledger{}
 	ch.unlockAndWrite()

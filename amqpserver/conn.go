@@ -63,8 +63,9 @@ type conn struct {
 	sweepAt   int
 
 	// mu guards the output, and what the channels share with the writer.
-	mu  sync.Mutex
-	out output
+	mu         sync.Mutex
+	out        output
+	subscribed map[*consumer]struct{} // of every channel
 
 	listed         bool          // guarded by server.mu
 	released       chan struct{} // closed once the connection holds nothing of the broker's

@@ -37,6 +37,7 @@ type consumer struct {
 
 	// Guarded by conn.mu.
 	active  bool // the client has its consume-ok
+	paused  bool
 	retired bool // it delivers no more, and is closed once nothing is open
 	open    int  // deliveries that the broker has not been told the end of
 }
@@ -104,12 +105,14 @@ func (ch *channel) consume(r *wire.Fields) error {
 	if ch.consumers == nil {
 		ch.consumers = map[string]*consumer{}
 	}
+	if ch.subscribed == nil {
+		ch.subscribed = map[*consumer]struct{}{}
+	}
 	if cs.active, ch.consumers[cs.tag] = true, cs; what.Name == replyTo {
 		ch.reply = cs
 	}
-	if cs.limited && ch.throttled {
-		_ = cs.from.Pause() // if it has ended, deliver finds out
-	}
+	ch.subscribed[cs] = struct{}{}
+	cs.review()
 	if !noWait {
 		ch.put(wire.BasicConsumeOK.Begin(nil, ch.id).Short(cs.tag).End())
 	}
@@ -170,6 +173,7 @@ func (ch *channel) cancelConsumer(r *wire.Fields) error {
 func (cs *consumer) retire() {
 	if ch := cs.ch; !cs.retired {
 		cs.retired = true
+		delete(ch.subscribed, cs)
 		if delete(ch.consumers, cs.tag); ch.reply == cs {
 			ch.reply = nil
 		}

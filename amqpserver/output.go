@@ -41,6 +41,7 @@ type output struct {
 	taken   chan struct{} // the writer has taken buf
 	full    atomic.Bool   // buf is above maxReplies
 	wrote   atomic.Bool   // since the heartbeat last looked
+	clog    clog
 	beat    source
 	beating *time.Timer // guarded by conn.mu
 }
@@ -119,6 +120,7 @@ func (c *conn) awaitWriter() error {
 // writeLoop sends whatever has piled up during its last write.
 func (c *conn) writeLoop() {
 	o := &c.out
+	defer o.clog.stop()
 	var sources []*source
 	for range o.wake {
 		c.mu.Lock()
@@ -132,7 +134,7 @@ func (c *conn) writeLoop() {
 		c.mu.Unlock()
 
 		if buf != nil {
-			n, err := c.socket.Write(buf.b)
+			n, err := c.write(buf.b)
 			c.server.buffers.put(buf)
 			c.sent.Add(int64(n))
 			o.wrote.Store(true)

@@ -6,6 +6,7 @@ import (
 	"encoding/binary"
 	"io"
 	"net"
+	"slices"
 	"testing"
 	"testing/synctest"
 
@@ -168,11 +169,7 @@ func (p *peer) logIn(heartbeat uint16) {
 
 func (p *peer) send(frames ...[]byte) {
 	p.t.Helper()
-	var all []byte
-	for _, f := range frames {
-		all = append(all, f...)
-	}
-	_, err := p.Write(all)
+	_, err := p.Write(slices.Concat(frames...))
 	require.NoError(p.t, err)
 }
 

@@ -49,12 +49,18 @@ func (ch *channel) throttle() {
 	}
 	ch.throttled = full
 	for _, cs := range ch.consumers {
-		switch {
-		case !cs.limited:
-		case full:
-			_ = cs.from.Pause()
-		default:
-			_ = cs.from.Resume()
-		}
+		cs.review()
 	}
+}
+
+// review pauses or resumes the consumer as its channel and connection call for. The caller holds conn.mu.
+func (cs *consumer) review() {
+	paused := cs.limited && cs.ch.throttled || cs.ch.out.clog.clogged.Load()
+	// If the consumer has ended, deliver finds out.
+	if paused && !cs.paused {
+		_ = cs.from.Pause()
+	} else if !paused && cs.paused {
+		_ = cs.from.Resume()
+	}
+	cs.paused = paused
 }

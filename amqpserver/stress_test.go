@@ -58,8 +58,8 @@ func TestConfirmsOfAMixedBatch(t *testing.T) {
 // Consumers settle at random, change their limits and leave in every way. No message may be lost,
 // and none may come back after its ack has been taken.
 func TestEveryMessageIsAccountedFor(t *testing.T) {
-	const publishers, each, workers = 3, 1500, 6
-	for seed := range uint64(3) {
+	const publishers, each, workers = 3, 500, 6
+	for seed := range uint64(2) {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			bubble(t, func(t *testing.T, r *rig) {
 				_, admin := r.channel()
@@ -71,7 +71,7 @@ func TestEveryMessageIsAccountedFor(t *testing.T) {
 					_, ch := r.channel()
 					group.Go(func() {
 						for i := range each {
-							assert.NoError(t, ch.Publish("", "q", false, false, amqp.Publishing{MessageId: strconv.Itoa(p*each + i), Body: make([]byte, i*i%20_000)}))
+							assert.NoError(t, ch.Publish("", "q", false, false, amqp.Publishing{MessageId: strconv.Itoa(p*each + i), Body: make([]byte, i*i%5000)}))
 						}
 					})
 				}

@@ -13,7 +13,7 @@ import (
 func TestMethodRoundTrip(t *testing.T) {
 	b := BasicDeliver.Begin(nil, 258).Short("c").Uint64(7).Bit(true).End()
 	assert.Equal(t, "\x01\x01\x02\x00\x00\x00\x0f\x00\x3c\x00\x3c\x01c\x00\x00\x00\x00\x00\x00\x00\x07\x01\xce", string(b))
-	for n := range len(b) {
+	for n := range b {
 		_, size, err := Cut(b[:n], 100)
 		require.NoError(t, err)
 		assert.Greater(t, size, n)

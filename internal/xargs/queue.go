@@ -228,6 +228,7 @@ func describeDeduplication(args map[string]any, d warren.Deduplication) {
 func makeQuorum(cfg *warren.QueueConfig) {
 	k := &cfg.Quirks
 	cfg.Type, k.KeepActive, k.TwoPriorities, k.AdmitOneOver, k.CarryAttempts = warren.Quorum, false, true, true, true
+	cfg.Replicas = amount(cfg.Arguments, "x-quorum-initial-group-size", 1)
 	limit, given := Int(cfg.Arguments["x-delivery-limit"])
 	if !given {
 		limit = defaultDeliveryLimit
@@ -270,6 +271,7 @@ func DescribeQueue(vhost, name string, cfg warren.QueueConfig) Queue {
 	} else {
 		set("x-delivery-limit", DeliveryLimit(cfg.MaxAttempts), cfg.MaxAttempts != 0)
 	}
+	set("x-quorum-initial-group-size", int64(cfg.Replicas), cfg.Type == warren.Quorum && cfg.Replicas != 0)
 	if dl := cfg.DeadLetter; dl.Queue+dl.Exchange != "" {
 		args["x-dead-letter-exchange"] = ExchangeName(dl.Exchange)
 		set("x-dead-letter-routing-key", dl.Queue+dl.RoutingKey, dl.Queue+dl.RoutingKey != "" || dl.EmptyRoutingKey)
