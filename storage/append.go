@@ -130,6 +130,11 @@ func (s *Store) writeLoop() {
 		}
 		s.mu.Unlock()
 		_ = s.Flush(t) // reported through the tickets
+		if s.lacksReserve() {
+			s.writeMu.Lock()
+			s.write(false)
+			s.writeMu.Unlock()
+		}
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -173,10 +174,13 @@ func TestReserveFollowsWhatIsOwed(t *testing.T) {
 		require.NoError(t, err)
 		return info.Size()
 	}
-	s.Reserve(50 << 20)
 	require.NoError(t, os.Remove(path))
+	s.Reserve(50 << 20)
 	require.NoError(t, s.Sync(t.Context(), s.Append([]byte("covered"))))
 	require.Greater(t, size(), int64(50<<20))
+
+	s.Reserve(70 << 20)
+	require.Eventually(t, func() bool { return size() > 70<<20 }, time.Minute, time.Millisecond, "with nothing to write")
 
 	s.Reserve(0)
 	s.TrimReserve()

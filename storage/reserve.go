@@ -26,10 +26,18 @@ type reserve struct {
 	mu   sync.Mutex
 }
 
-// Reserve says about how many bytes of records and blocks a checkpoint would
-// write now. The store sets that much disk aside before it next writes the
-// journal, so that a full disk can be drained. It costs one atomic store.
-func (s *Store) Reserve(bytes int64) { s.reserve.owed.Store(bytes) }
+// Reserve says about how many bytes of records and blocks a checkpoint would write
+// now. The store sets that much disk aside, at the latest before it next writes the
+// journal, or fails. That lets a full disk be drained. Reserve does no I/O and takes no lock.
+func (s *Store) Reserve(bytes int64) {
+	if s.reserve.owed.Store(bytes); s.lacksReserve() {
+		s.group.write.wake.send()
+	}
+}
+
+func (s *Store) lacksReserve() bool {
+	return s.reserve.wanted() > s.reserve.held.Load() && s.Err() == nil
+}
 
 // TrimReserve gives back what is set aside beyond the last call to Reserve.
 func (s *Store) TrimReserve() {

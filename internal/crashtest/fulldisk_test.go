@@ -78,6 +78,7 @@ func TestFullDiskIsFreedByConsumers(t *testing.T) {
 			for n := 0; err == nil; n++ {
 				require.Less(t, n*width*bulky, 32*mib)
 				err = fan.Publish(t.Context(), warren.Message{Body: body(1<<19+uint64(n), bulky), Transient: true})
+				time.Sleep(5 * time.Millisecond)
 			}
 			require.ErrorIs(t, err, warren.ErrStorage)
 

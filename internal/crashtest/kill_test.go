@@ -16,9 +16,13 @@ import (
 
 var kills = flag.Int("kills", 12, "how often to kill a broker under load")
 
-// loadConfig varies how often checkpoints come.
+// loadConfig varies how often checkpoints come. A kill must lose nothing under the looser policy either.
 func loadConfig(n uint64) warren.Config {
-	return warren.Config{MemoryLimit: []int64{mib, 2 * mib, mib, 0}[n%4]}
+	cfg := warren.Config{MemoryLimit: []int64{mib, 2 * mib, mib, 0}[n%4]}
+	if n%5 == 4 {
+		cfg.Storage.SyncInterval = time.Second
+	}
+	return cfg
 }
 
 func runLoad(ctx context.Context, dir string, round uint64) error {
