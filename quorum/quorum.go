@@ -148,6 +148,8 @@ type Node struct {
 	Incarnation uint64
 	// Up means that the two nodes hear each other.
 	Up bool
+	// Leaving means that the node is being removed, and can be given no new groups.
+	Leaving bool
 }
 
 // Placement says where a group lives.

@@ -1,0 +1,168 @@
+package raft
+
+import (
+	"context"
+	"io"
+	"math"
+	"slices"
+	"sync/atomic"
+
+	"github.com/warren/warren/storage"
+)
+
+// A block is a page of a log or a piece of a snapshot. A checkpoint may move it from
+// memory to a segment, or from one segment to another.
+type block struct{ at atomic.Pointer[place] }
+
+type place struct {
+	data     []byte // nil if it is in a segment
+	location storage.Location
+}
+
+func newBlock(at place) *block {
+	b := new(block)
+	b.at.Store(&at)
+	return b
+}
+
+// location is zero unless the block is in a segment.
+func (b *block) location() storage.Location { return b.at.Load().location }
+
+func (b *block) size() int64 {
+	at := b.at.Load()
+	return int64(len(at.data)) + int64(at.location.Length)
+}
+
+func (b *block) append(dst []byte) []byte {
+	at := b.at.Load()
+	if dst = appendUints(dst, uint64(at.location.Segment)); at.location.Segment == 0 {
+		return appendBytes(dst, at.data)
+	}
+	return appendUints(dst, uint64(at.location.Offset), uint64(at.location.Length))
+}
+
+func decodeBlock(d *decoder) *block {
+	segment := storage.SegmentID(d.uint())
+	if segment == 0 {
+		return newBlock(place{data: d.bytes()})
+	}
+	offset, length := d.uint(), d.uint()
+	if max(offset, length) > math.MaxUint32 {
+		d.fail()
+	}
+	return newBlock(place{location: storage.Location{Segment: segment, Offset: uint32(offset), Length: uint32(length)}})
+}
+
+// A blockWriter stores a snapshot. A small one stays in memory, where the next will
+// often replace it before a checkpoint comes. A large one gets segments of its own,
+// which checkpoints keep until the writer is released.
+type blockWriter struct {
+	disk *disk
+	ctx  context.Context
+
+	buffer  []byte
+	blocks  []*block
+	written int // of the blocks
+	size    int64
+
+	segments []storage.SegmentID // guarded by disk.mu
+	// released is zero, or the number of the first checkpoint that can do without the writer.
+	released atomic.Uint64
+}
+
+// release is called on the loop once a log has the snapshot, or anywhere if none will.
+func (w *blockWriter) release() { w.released.Store(w.disk.cuts.Load() + 1) }
+
+// abandon is release for a snapshot that is of no use.
+func (w *blockWriter) abandon() {
+	w.disk.discard(w.blocks...)
+	w.release()
+}
+
+// fill gives s the blocks of what write writes.
+func (w *blockWriter) fill(ctx context.Context, s *snapshot, write func(io.Writer) error) error {
+	select {
+	case w.disk.streams <- struct{}{}:
+		defer func() { <-w.disk.streams }()
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	w.ctx = ctx
+	if err := write(w); err != nil {
+		return err
+	}
+	err := w.flush()
+	s.blocks, s.size, w.buffer = w.blocks, w.size, nil
+	return err
+}
+
+func (w *blockWriter) Write(p []byte) (int, error) {
+	limit := w.disk.node.limits.block
+	for rest := p; len(rest) > 0; {
+		n := min(len(rest), limit-len(w.buffer))
+		if need := len(w.buffer) + n; need > cap(w.buffer) {
+			w.buffer = slices.Grow(w.buffer, min(max(4*need, int(min(w.size, int64(limit)))), limit)-len(w.buffer))
+		}
+		if w.buffer, rest = append(w.buffer, rest[:n]...), rest[n:]; len(w.buffer) == limit {
+			if err := w.flush(); err != nil {
+				return 0, err
+			}
+		}
+	}
+	return len(p), w.ctx.Err()
+}
+
+func (w *blockWriter) flush() error {
+	d, data := w.disk, w.buffer
+	if err := w.ctx.Err(); err != nil || len(data) == 0 {
+		return err
+	}
+	w.blocks, w.size, w.buffer = append(w.blocks, newBlock(place{data: data})), w.size+int64(len(data)), nil
+	if d.store == nil || w.size <= int64(d.node.limits.heldSnapshot) {
+		return nil
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.writers[w] = true
+	for ; w.written < len(w.blocks); w.written++ {
+		b, segment := w.blocks[w.written], storage.SegmentID(0)
+		if len(w.segments) > 0 {
+			segment = w.segments[len(w.segments)-1]
+		}
+		next, err := d.write(segment, []*block{b}, [][][]byte{{b.at.Load().data}})
+		if err != nil {
+			return err
+		}
+		if next != segment {
+			w.segments = append(w.segments, next)
+		}
+	}
+	w.buffer = data[:0]
+	return nil
+}
+
+// A blockReader streams a snapshot.
+type blockReader struct {
+	ctx    context.Context
+	disk   *disk
+	blocks []*block
+	rest   []byte
+}
+
+func (r *blockReader) Read(p []byte) (n int, err error) {
+	for len(r.rest) == 0 {
+		if len(r.blocks) == 0 {
+			return 0, io.EOF
+		}
+		if err = r.ctx.Err(); err == nil {
+			r.rest, err = r.disk.read(r.blocks[0])
+		}
+		if err != nil {
+			return 0, err
+		}
+		r.blocks = r.blocks[1:]
+	}
+	n = copy(p, r.rest)
+	r.rest = r.rest[n:]
+	return n, nil
+}

@@ -1,0 +1,302 @@
+package raft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/warren/warren/quorum"
+)
+
+// What a call asks for.
+const (
+	serviceHost = iota
+	serviceBarrier
+	serviceStatus
+	serviceSnapshot
+)
+
+// How a call ended.
+const (
+	outcomeOK = iota
+	outcomeFailed
+	outcomeTooLarge
+	outcomeUnreachable
+)
+
+const probeTicks = 3
+
+// calls is request and response over a transport that loses packets. Nothing is
+// sent twice. Instead a caller regularly lists the calls it awaits: the other side
+// cancels the rest, and names those that it is not running, which then fail.
+//
+// Packets are sent under the lock, so that on an orderly transport a list never
+// overtakes a request or a response.
+type calls struct {
+	node     *Replicator
+	mu       sync.Mutex
+	channels map[channelKey]*channel
+	lastID   uint64
+	ticks    int
+}
+
+type channelKey struct {
+	peer uint64
+	lane lane
+}
+
+// channel is the calls to and from one incarnation of a peer, on one lane.
+type channel struct {
+	incarnation uint64
+	called      bool
+	awaited     map[uint64]chan response
+	running     map[uint64]context.CancelFunc
+	// A request is a repeat if its ID is at most floor, or is in seen.
+	floor uint64
+	seen  map[uint64]bool
+}
+
+type response struct {
+	data []byte
+	err  error
+}
+
+// channel returns nil if the view is of an incarnation that has been superseded.
+func (c *calls) channel(v *peerView, l lane) *channel {
+	key := channelKey{v.id, l}
+	ch := c.channels[key]
+	if ch != nil && ch.incarnation >= v.incarnation {
+		if ch.incarnation > v.incarnation {
+			return nil
+		}
+		return ch
+	}
+	if ch != nil {
+		ch.abort()
+	}
+	ch = &channel{
+		incarnation: v.incarnation, awaited: map[uint64]chan response{},
+		running: map[uint64]context.CancelFunc{}, seen: map[uint64]bool{},
+	}
+	c.channels[key] = ch
+	return ch
+}
+
+func (ch *channel) finish(id uint64, r response) {
+	if reply := ch.awaited[id]; reply != nil {
+		delete(ch.awaited, id)
+		reply <- r
+	}
+}
+
+func (ch *channel) abort() {
+	for id := range ch.awaited {
+		ch.finish(id, response{err: quorum.ErrUnreachable})
+	}
+	for id, cancel := range ch.running {
+		delete(ch.running, id)
+		cancel()
+	}
+}
+
+func (c *calls) peerLost(id uint64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for l := range laneCount {
+		if ch := c.channels[channelKey{id, l}]; ch != nil {
+			ch.abort()
+		}
+	}
+}
+
+func (c *calls) send(to *peerView, l lane, head, body []byte) {
+	c.node.link.transport.send(to.address, l, packet{head, body})
+}
+
+func (c *calls) call(ctx context.Context, node, service uint64, request []byte) ([]byte, error) {
+	if err := errors.Join(ctx.Err(), c.node.err()); err != nil {
+		return nil, err
+	}
+	reply := make(chan response, 1)
+	var abandon func()
+	if node == c.node.id.Load() {
+		handling, cancel := context.WithCancel(c.node.ctx)
+		abandon = cancel
+		c.node.spawn(func() {
+			defer cancel()
+			outcome, data := c.node.serve(handling, c.node.Self(), service, request)
+			reply <- newResponse(outcome, data)
+		})
+	} else if abandon = c.request(node, service, request, reply); abandon == nil {
+		return nil, quorum.ErrUnreachable
+	}
+	select {
+	case r := <-reply:
+		if err := c.node.err(); err != nil && r.err != nil {
+			return nil, err
+		}
+		return r.data, r.err
+	case <-ctx.Done():
+		abandon()
+		return nil, ctx.Err()
+	case <-c.node.ctx.Done():
+		return nil, c.node.err()
+	}
+}
+
+// request returns a function that abandons the call, or nil if the node is down.
+func (c *calls) request(node, service uint64, request []byte, reply chan response) func() {
+	l := laneCall
+	if service == serviceSnapshot {
+		l = laneSnapshot
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	to := c.node.link.up(node)
+	if to == nil {
+		return nil
+	}
+	ch := c.channel(to, l)
+	if ch == nil {
+		return nil
+	}
+	c.lastID++
+	id := c.lastID
+	ch.awaited[id], ch.called = reply, true
+	c.send(to, l, to.begin(kindRequest, id, service), request)
+	return func() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(ch.awaited, id)
+		c.send(to, l, to.begin(kindCancel, id), nil)
+	}
+}
+
+func newResponse(outcome uint64, data []byte) response {
+	switch outcome {
+	case outcomeOK:
+		return response{data: data}
+	case outcomeTooLarge:
+		return response{err: fmt.Errorf("response: %w", quorum.ErrTooLarge)}
+	case outcomeUnreachable:
+		return response{err: quorum.ErrUnreachable}
+	default:
+		return response{err: errors.New(string(data))}
+	}
+}
+
+func (c *calls) tick() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ticks++; c.ticks%probeTicks != 0 {
+		return
+	}
+	for key, ch := range c.channels {
+		if to := c.node.link.up(key.peer); to != nil && ch.called {
+			ids := slices.Sorted(maps.Keys(ch.awaited))
+			c.send(to, key.lane, appendList(to.begin(kindProbe, c.lastID), ids), nil)
+		}
+	}
+}
+
+func (c *calls) receive(from *peerView, l lane, kind uint64, d *decoder) error {
+	var (
+		id, code uint64
+		data     []byte
+		ids      []uint64
+	)
+	switch id = d.uint(); kind {
+	case kindRequest, kindResponse:
+		code, data = d.uint(), d.rest()
+	case kindProbe, kindLost:
+		ids = d.list()
+	}
+	if err := d.end(); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	ch := c.channel(from, l)
+	if ch == nil || c.node.link.up(from.id) == nil {
+		return nil
+	}
+	switch kind {
+	case kindRequest:
+		if id > ch.floor && !ch.seen[id] {
+			c.handle(from, l, ch, id, code, data)
+		}
+	case kindResponse:
+		ch.finish(id, newResponse(code, data))
+	case kindCancel:
+		if cancel := ch.running[id]; cancel != nil {
+			cancel()
+		}
+	case kindProbe:
+		if lost := ch.probed(id, ids); len(lost) > 0 {
+			c.send(from, l, appendList(from.begin(kindLost, 0), lost), nil)
+		}
+	case kindLost:
+		for _, id := range ids {
+			ch.finish(id, response{err: quorum.ErrUnreachable})
+		}
+	}
+	return nil
+}
+
+// probed takes the sorted list of the calls up to last that are still awaited, and
+// returns those that will never be answered.
+func (ch *channel) probed(last uint64, awaited []uint64) []uint64 {
+	ch.floor = max(ch.floor, last)
+	maps.DeleteFunc(ch.seen, func(id uint64, _ bool) bool { return id <= ch.floor })
+	for id, cancel := range ch.running {
+		if _, ok := slices.BinarySearch(awaited, id); !ok && id <= last {
+			cancel()
+		}
+	}
+	return slices.DeleteFunc(awaited, func(id uint64) bool { return ch.running[id] != nil })
+}
+
+func (c *calls) handle(from *peerView, l lane, ch *channel, id, service uint64, request []byte) {
+	ctx, cancel := context.WithCancel(c.node.ctx)
+	ch.seen[id], ch.running[id] = true, cancel
+	c.node.spawn(func() {
+		defer cancel()
+		caller := quorum.Node{Name: from.name, Incarnation: from.incarnation, Up: true}
+		outcome, data := c.node.serve(ctx, caller, service, request)
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		delete(ch.running, id)
+		if c.node.link.up(from.id) != nil {
+			c.send(from, l, from.begin(kindResponse, id, outcome), data)
+		}
+	})
+}
+
+// serve runs a call's handler.
+func (n *Replicator) serve(ctx context.Context, from quorum.Node, service uint64, request []byte) (outcome uint64, data []byte) {
+	var err error
+	switch d := (&decoder{b: request}); service {
+	case serviceHost:
+		data, err = n.host.Handle(ctx, from, request)
+	case serviceBarrier:
+		err = n.serveBarrier(ctx, d)
+	case serviceStatus:
+		data, err = n.serveStatus(ctx, d)
+	case serviceSnapshot:
+		data, err = n.serveSnapshot(ctx, d)
+	default:
+		err = errMalformed
+	}
+	switch {
+	case err != nil && ctx.Err() != nil:
+		return outcomeUnreachable, nil
+	case err != nil:
+		return outcomeFailed, []byte(err.Error())
+	case len(data) > quorum.MaxSize:
+		return outcomeTooLarge, nil
+	}
+	return outcomeOK, data
+}

@@ -1,0 +1,209 @@
+package raft
+
+import (
+	"iter"
+	"maps"
+	"slices"
+
+	"github.com/warren/warren/storage"
+)
+
+// checkpoints is the loop's part in moving logs from memory and the journal to segments.
+type checkpoints struct {
+	unpaged int64 // at least what the logs hold in memory
+	running bool
+	waiting []func() // for a checkpoint that has yet to begin
+}
+
+func (l *loop) countUnpaged() {
+	l.checkpoints.unpaged = 0
+	for _, log := range l.logs {
+		l.checkpoints.unpaged += log.unpaged()
+	}
+}
+
+// stalled means that entries come faster than a checkpoint takes them out of memory.
+// Holding back the news of syncs then slows their senders.
+func (l *loop) stalled() bool {
+	return l.checkpoints.running && l.checkpoints.unpaged > 3*l.node.limits.unpaged
+}
+
+func (l *loop) considerCheckpoint() {
+	c, d, limits := &l.checkpoints, &l.node.disk, &l.node.limits
+	if c.running {
+		return
+	}
+	due := len(c.waiting) > 0 || d.garbage.Load() >= limits.unpaged || d.store != nil && d.store.JournalBytes() >= limits.journal
+	if !due && c.unpaged >= limits.unpaged {
+		if d.store == nil {
+			c.unpaged = 0
+			l.tidy()
+			return
+		}
+		l.countUnpaged() // Snapshots have probably made much of it needless.
+		due = c.unpaged >= limits.unpaged*3/4
+	}
+	if due {
+		l.checkpoint()
+	}
+}
+
+// tidy gets rid of the small logs that many quiet groups would otherwise pile up.
+func (l *loop) tidy() {
+	for _, g := range l.groups {
+		if r := g.replica; r != nil {
+			r.considerSnapshot(l.node.limits.idleSlack)
+			r.truncate()
+		}
+	}
+}
+
+func (l *loop) checkpoint() {
+	c, d := &l.checkpoints, &l.node.disk
+	l.tidy()
+	l.countUnpaged()
+	logs := make([]raftLog, 0, len(l.logs))
+	for _, log := range l.logs {
+		for i := len(log.pages) - 1; i >= 0 && log.pages[i].block == nil; i-- {
+			log.pages[i].block = newBlock(place{})
+		}
+		log.open = false
+		image := *log
+		image.pages = slices.Clone(log.pages)
+		logs = append(logs, image)
+	}
+	d.garbage.Store(0)
+	self, cut, number, waiting := l.self, d.store.Cut(), d.cuts.Add(1), c.waiting
+	c.running, c.waiting = true, nil
+	l.node.spawn(func() {
+		if err := d.checkpoint(cut, number, self, logs); err != nil {
+			l.node.stop(err)
+			return
+		}
+		l.post(func() { l.checkpointed(waiting) })
+	})
+}
+
+func (l *loop) checkpointed(waiting []func()) {
+	for _, log := range l.logs {
+		for i := len(log.pages) - 1; i >= 0 && log.pages[i].entries != nil; i-- {
+			if p := &log.pages[i]; p.block != nil {
+				p.entries = nil
+			}
+		}
+	}
+	l.checkpoints.running = false
+	l.countUnpaged()
+	l.onSynced()
+	for _, f := range waiting {
+		f()
+	}
+}
+
+func allBlocks(logs []raftLog) iter.Seq[*block] {
+	return func(yield func(*block) bool) {
+		for i := range logs {
+			for _, b := range logs[i].snapshot.blocks {
+				if !yield(b) {
+					return
+				}
+			}
+			for _, p := range logs[i].pages {
+				if !yield(p.block) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// checkpoint writes what the logs have in memory to one new segment, and then
+// replaces the journal up to the cut with a description of them.
+func (d *disk) checkpoint(cut storage.Cut, number uint64, self identity, logs []raftLog) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	segment, err := d.pageOut(logs)
+	if err == nil {
+		err = d.compact(segment, logs)
+	}
+	if err != nil {
+		return err
+	}
+	keep := map[storage.SegmentID]bool{}
+	for b := range allBlocks(logs) {
+		keep[b.location().Segment] = true
+	}
+	for w := range d.writers {
+		if released := w.released.Load(); released != 0 && released <= number {
+			delete(d.writers, w)
+			continue
+		}
+		for _, id := range w.segments {
+			keep[id] = true
+		}
+	}
+	maps.DeleteFunc(d.sizes, func(id storage.SegmentID, _ int64) bool { return !keep[id] })
+	return d.store.Commit(cut, slices.Collect(maps.Keys(keep)), nil, func(emit func([]byte) error) error {
+		if err := emit(identityRecord(self)); err != nil {
+			return err
+		}
+		record := appendUints(nil, recordSegments, uint64(len(d.sizes)))
+		for id, size := range d.sizes {
+			record = appendUints(record, uint64(id), uint64(size))
+		}
+		err := emit(record)
+		for i := 0; i < len(logs) && err == nil; i++ {
+			record = logs[i].logRecord(record[:0])
+			err = emit(record)
+		}
+		return err
+	})
+}
+
+func (d *disk) pageOut(logs []raftLog) (storage.SegmentID, error) {
+	var (
+		blocks []*block
+		parts  [][][]byte
+	)
+	for i := range logs {
+		for _, b := range logs[i].snapshot.blocks {
+			if data := b.at.Load().data; data != nil {
+				blocks, parts = append(blocks, b), append(parts, [][]byte{data})
+			}
+		}
+		for _, p := range logs[i].pages {
+			if p.entries != nil {
+				blocks, parts = append(blocks, p.block), append(parts, p.parts())
+			}
+		}
+	}
+	return d.write(0, blocks, parts)
+}
+
+// compact empties the segments that are mostly dead into the given one, so that a
+// quiet group's few blocks do not keep a busy group's many on disk.
+func (d *disk) compact(segment storage.SegmentID, logs []raftLog) error {
+	live := map[storage.SegmentID]int64{}
+	for b := range allBlocks(logs) {
+		live[b.location().Segment] += b.size()
+	}
+	var (
+		blocks []*block
+		parts  [][][]byte
+		budget = d.node.limits.unpaged
+	)
+	for b := range allBlocks(logs) {
+		if id := b.location().Segment; 4*live[id] >= d.sizes[id] {
+			continue
+		}
+		if budget -= b.size(); budget < 0 && len(blocks) > 0 {
+			break // The next checkpoint goes on.
+		}
+		// A block that cannot be read stays, and stops only a replica that needs it.
+		if data, err := d.read(b); err == nil {
+			blocks, parts = append(blocks, b), append(parts, [][]byte{data})
+		}
+	}
+	_, err := d.write(segment, blocks, parts)
+	return err
+}

@@ -1,0 +1,109 @@
+package raft
+
+import (
+	"math"
+	"slices"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+)
+
+// configuration is the seats that Raft counts in a group. Its slices are replaced,
+// never changed.
+type configuration struct {
+	voters, learners []uint64
+	// epoch is that of the placement that the last change worked toward. A leader
+	// that knows only an earlier one leaves the configuration alone.
+	epoch uint64
+	// sealed means that the last change was an empty one. Committing it proves that a
+	// majority of the final voters has stored that they are final, so that the
+	// replicas that were removed will never be needed for an election.
+	sealed bool
+}
+
+func (c configuration) isVoter(id uint64) bool { return slices.Contains(c.voters, id) }
+func (c configuration) has(id uint64) bool     { return c.isVoter(id) || slices.Contains(c.learners, id) }
+
+func (c configuration) confState() *pb.ConfState {
+	return &pb.ConfState{Voters: slices.Clone(c.voters), Learners: slices.Clone(c.learners), AutoLeave: new(false)}
+}
+
+func (c configuration) append(b []byte) []byte {
+	return appendUints(appendList(appendList(b, c.voters), c.learners), c.epoch, bit(c.sealed))
+}
+
+func decodeConfiguration(d *decoder) configuration {
+	c := configuration{d.list(), d.list(), d.uint(), d.bool()}
+	all := slices.Concat(c.voters, c.learners)
+	slices.Sort(all)
+	if n := len(all); n > 0 && (all[0] == 0 || all[n-1] > math.MaxInt64 || len(slices.Compact(all)) < n) {
+		d.fail()
+	}
+	return c
+}
+
+func (r *replica) applyChange(e *pb.Entry) {
+	change, epoch, _ := decodeConfChange(e.GetData()) // It was checked on arrival.
+	state := r.raft.ApplyConfChange(change)
+	r.config = configuration{state.GetVoters(), state.GetLearners(), epoch, change.GetNodeId() == 0}
+}
+
+// reconfigure takes the next step from the configuration to the placement.
+func (r *replica) reconfigure() {
+	ld, p, c := r.leadership, r.group.placed, r.config
+	if p.settled || !ld.established || ld.transfer > 0 || r.applied < ld.change || p.epoch < c.epoch {
+		return
+	}
+	kind, id, due := r.nextChange()
+	switch {
+	case !due:
+	case id == r.seat:
+		r.handOver()
+	case id == 0 && c.sealed && c.epoch == p.epoch:
+		if ld.settled != p.epoch {
+			ld.settled = p.epoch
+			r.loop.node.submitControl(appendUints(nil, controlSettle, uint64(r.group.id), p.epoch), nil)
+		}
+	default:
+		r.ready() // The log must be whole for the change's index to be known.
+		if r.leadership == ld && r.raft.ProposeConfChange(&pb.ConfChange{Type: &kind, NodeId: &id, Context: appendUints(nil, p.epoch)}) == nil {
+			ld.change = r.log.last() + 1
+		}
+		r.group.touch()
+	}
+}
+
+// nextChange returns no seat if the configuration matches the placement, and false
+// if the next change has to wait.
+func (r *replica) nextChange() (kind pb.ConfChangeType, id uint64, due bool) {
+	p, c, waiting := r.group.placed, r.config, false
+	for _, id := range c.learners {
+		if !p.isMember(id) {
+			return pb.ConfChangeRemoveNode, id, true
+		}
+	}
+	for _, s := range p.members {
+		switch {
+		case !c.has(s.id):
+			return pb.ConfChangeAddLearnerNode, s.id, true
+		case c.isVoter(s.id):
+		case r.caughtUp(s.id):
+			return pb.ConfChangeAddNode, s.id, true
+		default:
+			waiting = true
+		}
+	}
+	// A voter goes when its successors vote, or at once if it is given up for lost.
+	roster, joining := r.loop.node.topology.roster.Load(), waiting
+	for _, id := range c.voters {
+		if p.isMember(id) {
+			continue
+		}
+		node := roster.get(r.nodeOf(id))
+		rest := slices.DeleteFunc(slices.Clone(c.voters), func(other uint64) bool { return other == id })
+		if (!joining || node != nil && node.lost) && r.majorityUp(rest) {
+			return pb.ConfChangeRemoveNode, id, true
+		}
+		waiting = true
+	}
+	return pb.ConfChangeUpdateNode, 0, !waiting
+}

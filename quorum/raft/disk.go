@@ -1,0 +1,157 @@
+package raft
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"sync/atomic"
+
+	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/storage"
+)
+
+// stuckTicks is how long one sync may take before the node gives up its groups.
+const stuckTicks = 5 * silenceTicks
+
+// disk is a node's folder. Without one, nothing is written and nothing waits.
+type disk struct {
+	node  *Replicator
+	store *storage.Store
+	fault func(op, path string) error // for tests
+
+	wake           chan struct{}
+	wanted, synced atomic.Uint64 // tickets
+	waited         atomic.Int64  // ticks since a sync last ended, while one is wanted
+
+	garbage atomic.Int64  // bytes in segments that the next checkpoint would not need
+	cuts    atomic.Uint64 // checkpoints begun
+	streams chan struct{} // bounds the snapshots being written
+
+	mu      sync.Mutex // held while writing to segments, and through a checkpoint
+	sizes   map[storage.SegmentID]int64
+	writers map[*blockWriter]bool // whose segments no log refers to yet
+}
+
+func (d *disk) init(n *Replicator) {
+	d.node, d.wake, d.streams = n, make(chan struct{}, 1), make(chan struct{}, 4)
+	d.sizes, d.writers = map[storage.SegmentID]int64{}, map[*blockWriter]bool{}
+}
+
+func (d *disk) open() (identity, map[quorum.GroupID]*raftLog, error) {
+	found, dir := recovery{disk: d, logs: map[quorum.GroupID]*raftLog{}}, d.node.config.Dir
+	if dir == "" {
+		return found.self, found.logs, nil
+	}
+	store, err := storage.Open(d.node.ctx, dir, storage.Options{OnFail: d.node.stop, Fault: d.fault})
+	if err != nil {
+		return found.self, nil, err
+	}
+	d.store = store
+	if err := store.Recover(found.replay, found.replay); err != nil {
+		return found.self, nil, fmt.Errorf("%s: %w", dir, err)
+	}
+	return found.self, found.logs, nil
+}
+
+func (d *disk) close() error {
+	if d.store == nil {
+		return nil
+	}
+	return d.store.Close()
+}
+
+func (d *disk) append(record []byte) storage.Ticket {
+	if d.store == nil {
+		return 0
+	}
+	return d.store.Append(record)
+}
+
+func (d *disk) syncNow(record []byte) error {
+	if d.store == nil {
+		return nil
+	}
+	return d.store.Sync(context.Background(), d.store.Append(record))
+}
+
+// want has the journal synced up to t, after which the loop hears of it.
+func (d *disk) want(t storage.Ticket) {
+	if d.wanted.Swap(uint64(t)) != uint64(t) {
+		signal(d.wake)
+	}
+}
+
+func (d *disk) runSyncs() {
+	n := d.node
+	onSynced := n.loop.onSynced
+	for {
+		select {
+		case <-n.ctx.Done():
+			return
+		case <-d.wake:
+		}
+		t := d.wanted.Load()
+		if err := d.store.Sync(n.ctx, storage.Ticket(t)); err != nil {
+			n.stop(err)
+			return
+		}
+		d.synced.Store(t)
+		d.waited.Store(0)
+		n.loop.post(onSynced)
+	}
+}
+
+// stuck is called once a tick.
+func (d *disk) stuck() bool {
+	if d.wanted.Load() == d.synced.Load() {
+		d.waited.Store(0)
+		return false
+	}
+	return d.waited.Add(1) > stuckTicks
+}
+
+// pin keeps every block readable until the function is called.
+func (d *disk) pin() (release func()) {
+	if d.store == nil {
+		return func() {}
+	}
+	return d.store.Pin()
+}
+
+// read may be called from any goroutine.
+func (d *disk) read(b *block) ([]byte, error) {
+	for {
+		at := b.at.Load()
+		if at.data != nil {
+			return at.data, nil
+		}
+		data, err := d.store.Read(at.location)
+		if err == nil || b.at.Load() == at { // Otherwise a checkpoint has just moved it.
+			return data, err
+		}
+	}
+}
+
+// discard notes that blocks, which may be nil, are no longer needed.
+func (d *disk) discard(blocks ...*block) {
+	for _, b := range blocks {
+		if b != nil {
+			d.garbage.Add(int64(b.location().Length))
+		}
+	}
+}
+
+// write puts each block's parts at the end of a segment, or of a new one if that is
+// zero, and returns the segment that it ended in. The caller holds mu.
+func (d *disk) write(segment storage.SegmentID, blocks []*block, parts [][][]byte) (storage.SegmentID, error) {
+	if len(blocks) == 0 {
+		return segment, nil
+	}
+	locations, err := d.store.Write(segment, parts)
+	for i, at := range locations {
+		blocks[i].at.Store(&place{location: at})
+		segment = at.Segment
+		d.sizes[segment] += int64(at.Length)
+	}
+	return segment, err
+}

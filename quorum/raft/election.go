@@ -1,0 +1,168 @@
+package raft
+
+import (
+	"math/rand/v2"
+	"slices"
+	"time"
+
+	etcd "go.etcd.io/raft/v3"
+	pb "go.etcd.io/raft/v3/raftpb"
+)
+
+const (
+	// Replicas with no leader campaign in the order of the placement, this far apart.
+	failoverStagger = 40 * time.Millisecond
+	foundingStagger = 500 * time.Millisecond
+	// A pre-vote disturbs nobody and is soon repeated. A vote waits for disks.
+	preVoteRetry = 30 * time.Millisecond
+	voteRetry    = 300 * time.Millisecond
+	maxRetry     = time.Second
+	// For this many attempts a replica holds out against an equal that comes after it.
+	contestedAttempts = 3
+)
+
+// election decides when a replica campaigns. Who may win is Raft's business.
+type election struct {
+	timer    *time.Timer
+	attempts int
+	// deferred is a pre-vote that came while the leader still seemed to be there.
+	deferred *pb.Message
+}
+
+func (e *election) scheduled() bool { return e.timer != nil }
+
+func (e *election) cancel() {
+	if e.timer != nil {
+		e.timer.Stop()
+		e.timer = nil
+	}
+}
+
+// backoff grows with the attempts, and is random so that rivals part.
+func (e *election) backoff(base time.Duration) time.Duration {
+	d := min(base<<min(max(e.attempts-1, 0), 6), maxRetry)
+	return d + rand.N(d)
+}
+
+// rank counts the members that should campaign before a seat.
+func (r *replica) rank(id uint64) (n int) {
+	for _, s := range r.group.placed.members {
+		if s.id == id {
+			break
+		}
+		if v := r.loop.node.link.up(s.node); s.id == r.seat || v != nil && !v.draining {
+			n++
+		}
+	}
+	return n
+}
+
+// mayCampaign is false when that would be pointless. What changes it calls scheduleCampaign.
+func (r *replica) mayCampaign() bool {
+	return r.lead == 0 && r.config.isVoter(r.seat) && r.majorityUp(r.config.voters) &&
+		r.applied >= r.log.snapshot.index && r.log.bytesBetween(r.applied, r.log.commit) <= r.loop.node.limits.unpaged
+}
+
+func (r *replica) scheduleCampaign(stagger time.Duration) {
+	switch {
+	case r.state == etcd.StateCandidate && r.election.scheduled():
+	case !r.mayCampaign():
+	case r.loop.draining && len(r.config.voters) > 1:
+		r.campaignAfter(maxRetry)
+	default:
+		r.campaignAfter(time.Duration(r.rank(r.seat)) * stagger)
+	}
+}
+
+func (r *replica) campaignAfter(d time.Duration) {
+	e := &r.election
+	if e.cancel(); d == 0 {
+		r.campaign()
+		return
+	}
+	var timer *time.Timer
+	timer = time.AfterFunc(d, func() {
+		r.loop.post(func() {
+			if e.timer == timer {
+				e.timer = nil
+				r.campaign()
+			}
+		})
+	})
+	e.timer = timer
+}
+
+func (r *replica) campaign() {
+	defer r.survive()
+	// Raft may have found a leader earlier in this turn.
+	if r.mayCampaign() && r.raft.BasicStatus().Lead == 0 {
+		r.election.attempts++
+		r.campaignAfter(r.election.backoff(preVoteRetry))
+		_ = r.raft.Campaign() // It never fails.
+		r.group.touch()
+	}
+}
+
+// postponeCampaign gives a rival time to win.
+func (r *replica) postponeCampaign() {
+	if r.lead == 0 && r.state != etcd.StateCandidate {
+		r.campaignAfter(r.election.backoff(voteRetry))
+	}
+}
+
+// electionChanged follows a change of role, leader or term.
+func (r *replica) electionChanged() {
+	switch e := &r.election; {
+	case r.lead != 0:
+		e.cancel()
+		e.attempts, e.deferred = 0, nil
+	case r.state == etcd.StateCandidate || !e.scheduled():
+		r.campaignAfter(e.backoff(voteRetry))
+	}
+}
+
+// lostLeader hears that a node is down or does not lead.
+func (r *replica) lostLeader(node uint64) {
+	defer r.survive()
+	status := r.raft.BasicStatus()
+	if status.RaftState != etcd.StateFollower || status.Lead == 0 || r.nodeOf(status.Lead) != node {
+		return
+	}
+	_ = r.raft.ForgetLeader() // It never fails.
+	r.lead = 0
+	r.group.setLeader(0)
+	r.scheduleCampaign(failoverStagger)
+	if m := r.election.deferred; m != nil {
+		r.election.deferred = nil
+		r.receivePreVote(r.nodeOf(m.GetFrom()), m)
+	}
+}
+
+func (r *replica) receivePreVote(from uint64, m *pb.Message) {
+	if m.GetTerm() > r.log.term {
+		r.lostLeader(from) // A leader does not campaign.
+	}
+	last := r.log.last()
+	ours, theirs := []uint64{r.log.termAt(last), last}, []uint64{m.GetLogTerm(), m.GetIndex()}
+	ahead := slices.Compare(ours, theirs)
+	first := r.election.attempts < contestedAttempts && r.state != etcd.StateCandidate && r.mayCampaign()
+	switch {
+	case !r.live():
+		return
+	case r.leadership != nil:
+		delete(r.leadership.applied, m.GetFrom()) // It needs a heartbeat.
+	case r.lead != 0:
+		r.election.deferred = m
+		r.group.tell(r.nodeOf(r.lead), kindAsk)
+	case first && ahead > 0:
+		r.campaignAfter(0)
+	case first && ahead == 0 && r.state == etcd.StatePreCandidate && r.rank(r.seat) < r.rank(m.GetFrom()):
+		// Were each to grant the other's request, they would split the vote.
+		r.campaignAfter(0)
+		return
+	case ahead <= 0 && r.state == etcd.StateFollower && r.election.attempts == 0:
+		r.election.attempts++
+		r.campaignAfter(r.election.backoff(2 * preVoteRetry))
+	}
+	r.step(m)
+}

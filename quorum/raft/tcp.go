@@ -1,0 +1,267 @@
+package raft
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"slices"
+	"sync"
+	"time"
+)
+
+// A connection carries one lane in one direction. It opens with the preamble and
+// the lane's number; then each packet follows its 32-bit length.
+const (
+	preamble         = "warren raft 1\n"
+	handshakeTimeout = 5 * time.Second
+	redialDelay      = 20 * time.Millisecond
+	socketBuffer     = 64 << 10
+)
+
+type tcpTransport struct {
+	listener net.Listener
+	tls      *tls.Config // nil allows only loopback
+	receiver receiver
+	log      *throttledLog
+	ctx      context.Context
+	cancel   context.CancelFunc
+	wg       sync.WaitGroup
+
+	mu      sync.Mutex
+	senders map[route]*tcpSender
+}
+
+type route struct {
+	address string
+	lane    lane
+}
+
+// tcpSender is the queue for one outgoing connection.
+type tcpSender struct {
+	wake   chan struct{}
+	cancel context.CancelFunc
+	queue  []packet // guarded by tcpTransport.mu, like queued
+	queued int
+}
+
+func listenTCP(config Config, r receiver, log *slog.Logger) (*tcpTransport, error) {
+	t := &tcpTransport{listener: config.Listener, receiver: r, log: &throttledLog{log: log}, senders: map[route]*tcpSender{}}
+	if t.listener == nil {
+		var err error
+		if t.listener, err = net.Listen("tcp", config.Peers[config.Node]); err != nil {
+			return nil, err
+		}
+	}
+	if config.TLS != nil {
+		t.tls = config.TLS.Clone()
+		t.tls.ClientAuth = tls.RequireAndVerifyClientCert
+		t.tls.MinVersion = max(t.tls.MinVersion, tls.VersionTLS13)
+		if t.tls.ClientCAs == nil {
+			t.tls.ClientCAs = t.tls.RootCAs
+		}
+	}
+	t.ctx, t.cancel = context.WithCancel(context.Background())
+	t.wg.Go(t.accept)
+	return t, nil
+}
+
+func (t *tcpTransport) close() {
+	t.mu.Lock()
+	t.cancel()
+	t.mu.Unlock()
+	_ = t.listener.Close()
+	t.wg.Wait()
+}
+
+func (t *tcpTransport) accept() {
+	for serial := uint64(1); ; serial++ {
+		conn, err := t.listener.Accept()
+		if err != nil {
+			if errors.Is(err, net.ErrClosed) || !sleep(t.ctx, tickInterval) {
+				return
+			}
+			t.log.warn("cannot accept a connection", "error", err)
+			continue
+		}
+		t.wg.Go(func() {
+			defer context.AfterFunc(t.ctx, func() { _ = conn.Close() })()
+			defer func() { _ = conn.Close() }()
+			if err := t.serve(conn, serial); err != nil && t.ctx.Err() == nil {
+				t.log.warn("refused a connection", "from", conn.RemoteAddr().String(), "error", err)
+			}
+		})
+	}
+}
+
+// serve returns an error only if the other side is at fault.
+func (t *tcpTransport) serve(conn net.Conn, serial uint64) error {
+	if t.tls != nil {
+		conn = tls.Server(conn, t.tls)
+	} else if !isLoopback(conn.RemoteAddr().String()) {
+		return errNeedsTLS
+	}
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
+	var opening [len(preamble) + 1]byte
+	if _, err := io.ReadFull(conn, opening[:]); err != nil {
+		return err
+	}
+	s := &stream{lane: lane(opening[len(preamble)]), serial: serial}
+	if string(opening[:len(preamble)]) != preamble || s.lane >= laneCount {
+		return errors.New("not a warren node of this protocol version")
+	}
+	_ = conn.SetDeadline(time.Time{})
+	defer t.receiver.ended(s)
+	return readPackets(bufio.NewReaderSize(conn, socketBuffer), s, t.receiver)
+}
+
+func readPackets(r io.Reader, s *stream, to receiver) error {
+	limit := uint32(maxPacket)
+	if s.lane == laneControl {
+		limit = maxControlPacket
+	}
+	var length [4]byte
+	for {
+		if _, err := io.ReadFull(r, length[:]); err != nil {
+			return nil //nolint:nilerr // A broken connection is no fault of its sender's.
+		}
+		size := binary.BigEndian.Uint32(length[:])
+		if size > limit {
+			return fmt.Errorf("a packet of %d bytes is over the limit of %d", size, limit)
+		}
+		data, err := readSized(r, int(size))
+		if err != nil {
+			return nil //nolint:nilerr // As above.
+		}
+		if err := to.receive(s, data); err != nil {
+			return err
+		}
+	}
+}
+
+// readSized allocates in steps, so that a length alone costs little memory.
+func readSized(r io.Reader, size int) ([]byte, error) {
+	data := make([]byte, 0, min(size, 2<<20))
+	for {
+		n, err := io.ReadFull(r, data[len(data):min(cap(data), size)])
+		data = data[:len(data)+n]
+		if err != nil || len(data) == size {
+			return data, err
+		}
+		data = slices.Grow(data, min(size-len(data), 7*len(data)))
+	}
+}
+
+func (t *tcpTransport) send(address string, l lane, packets ...packet) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.ctx.Err() != nil {
+		return
+	}
+	to := route{address, l}
+	s := t.senders[to]
+	if s == nil {
+		ctx, cancel := context.WithCancel(t.ctx)
+		s = &tcpSender{wake: make(chan struct{}, 1), cancel: cancel}
+		t.senders[to] = s
+		t.wg.Go(func() { t.runSender(ctx, to, s) })
+	}
+	if l <= laneRaft && s.queued > maxQueued {
+		return
+	}
+	for _, p := range packets {
+		s.queued += p.size()
+	}
+	s.queue = append(s.queue, packets...)
+	signal(s.wake)
+}
+
+func (t *tcpTransport) reset(address string) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for l := range laneCount {
+		if s := t.senders[route{address, l}]; s != nil {
+			s.cancel()
+			delete(t.senders, route{address, l})
+		}
+	}
+}
+
+// runSender lasts as long as one connection; the next send starts another.
+func (t *tcpTransport) runSender(ctx context.Context, to route, s *tcpSender) {
+	defer func() {
+		s.cancel()
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		if t.senders[to] == s {
+			delete(t.senders, to)
+		}
+	}()
+	conn, err := t.dial(ctx, to.address)
+	if err != nil {
+		if sleep(ctx, redialDelay) {
+			t.log.warn("cannot connect to a node", "address", to.address, "error", err)
+		}
+		return
+	}
+	// Nothing is sent back, so a read returns only when the connection ends. That
+	// saves the next packet from being written to a dead socket.
+	t.wg.Go(func() {
+		_, _ = conn.Read(make([]byte, 1))
+		s.cancel()
+	})
+	w := bufio.NewWriterSize(conn, socketBuffer)
+	_, _ = w.WriteString(preamble)
+	_ = w.WriteByte(byte(to.lane))
+	var packets []packet
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.wake:
+		}
+		t.mu.Lock()
+		packets, s.queue, s.queued = s.queue, packets[:0], 0
+		t.mu.Unlock()
+		for _, p := range packets { // Flush reports any error.
+			_, _ = w.Write(binary.BigEndian.AppendUint32(w.AvailableBuffer(), uint32(p.size())))
+			_, _ = w.Write(p.head)
+			_, _ = w.Write(p.body)
+		}
+		clear(packets)
+		if w.Flush() != nil {
+			return
+		}
+	}
+}
+
+// dial returns a connection that closes when ctx ends.
+func (t *tcpTransport) dial(ctx context.Context, address string) (net.Conn, error) {
+	if t.tls == nil && !isLoopback(address) {
+		return nil, errNeedsTLS
+	}
+	opening, cancel := context.WithTimeout(ctx, handshakeTimeout)
+	defer cancel()
+	conn, err := new(net.Dialer).DialContext(opening, "tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	t.wg.Go(func() {
+		<-ctx.Done()
+		_ = conn.Close()
+	})
+	if t.tls == nil {
+		return conn, nil
+	}
+	config := t.tls.Clone()
+	if config.ServerName == "" {
+		config.ServerName, _, _ = net.SplitHostPort(address)
+	}
+	secure := tls.Client(conn, config)
+	return secure, secure.HandshakeContext(opening)
+}

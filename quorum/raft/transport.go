@@ -1,0 +1,53 @@
+package raft
+
+import "github.com/warren/warren/quorum"
+
+// A lane is an independent stream between two nodes, so that bulky traffic of one
+// kind does not hold up another.
+type lane uint8
+
+const (
+	laneControl  lane = iota // heartbeats and admission
+	laneRaft                 // Raft messages and submissions
+	laneCall                 // requests and responses
+	laneSnapshot             // requests for snapshot data, and the data
+	laneCount
+)
+
+const (
+	maxPacket        = quorum.MaxSize + 4<<20
+	maxControlPacket = 1 << 20
+	// maxQueued is how much may wait on a lane before more is refused. The call
+	// lanes have no bound of their own: their callers wait for answers.
+	maxQueued = 64 << 20
+)
+
+// A packet is sent as head followed by body. Neither changes once it is sent.
+type packet struct{ head, body []byte }
+
+func (p packet) size() int { return len(p.head) + len(p.body) }
+
+// A transport carries packets, and may lose, repeat or reorder them.
+type transport interface {
+	// send never blocks and does not keep the slice. A congested lane drops packets.
+	send(address string, l lane, packets ...packet)
+	// reset drops the connections to an address, and what is queued for them.
+	reset(address string)
+	// close returns once the receiver can be called no more.
+	close()
+}
+
+// A receiver is the consumer of a transport.
+type receiver interface {
+	// receive takes ownership of data. An error ends the stream.
+	receive(s *stream, data []byte) error
+	// ended says that the stream has broken or been closed.
+	ended(s *stream)
+}
+
+// A stream is one incoming connection.
+type stream struct {
+	lane   lane
+	serial uint64 // later streams have higher numbers
+	peer   uint64 // set by the receiver
+}
