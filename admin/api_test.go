@@ -81,6 +81,24 @@ func TestPeekShowsHistoryAndRedriveSendsBack(t *testing.T) {
 	assert.Equal(t, []any{1.0, 3.0}, f.get("/api/queues", "*.messages"))
 }
 
+func TestStreamIsReadFromAnyOffset(t *testing.T) {
+	inFakeTime(t, func(t *testing.T, f *fixture) {
+		s := must(f.v.DeclareStream(f.ctx, "log", warren.StreamConfig{MaxAttempts: 1}))
+		const get = "POST /api/queues/%2F/log/get "
+		assert.JSONEq(t, "[]", f.expect(http.StatusOK, get))
+		f.fill(s, 9)
+		for body, want := range map[string][]any{
+			`{"count":2}`: {7.0, 8.0}, `{"count":2,"offset":3}`: {3.0, 4.0}, `{"count":5,"offset":8}`: {8.0}, `{"offset":-4}`: {0.0}, `{"offset":99}`: {},
+		} {
+			assert.Equal(t, want, pick(t, f.expect(http.StatusOK, get+body), "*.offset"), body)
+		}
+		f.expect(http.StatusBadRequest, get+`{"partition":1}`)
+		f.expect(http.StatusBadRequest, get+`{"ackmode":"ack_requeue_false"}`)
+		f.as("ann", access.Management, "", "", "").expect(http.StatusForbidden, get)
+		assert.Equal(t, []any{0.0}, f.get("/api/queues", "*.consumers"), "no reader is left, and no dead letter made")
+	})
+}
+
 func TestEveryHeaderValueHasAJSONForm(t *testing.T) {
 	f := start(t)
 	require.NoError(t, f.queue("q", warren.QueueConfig{}, 0).Publish(f.ctx, warren.Message{Body: []byte("aé"), Headers: map[string]any{

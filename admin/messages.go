@@ -49,6 +49,7 @@ type messageInfo struct {
 	Attempt     int         `json:"attempt"`
 	OrderingKey string      `json:"ordering_key,omitempty"`
 	Deaths      []deathInfo `json:"deaths"`
+	*streamPlace
 }
 
 type deathInfo struct {
@@ -117,6 +118,7 @@ func (r *request) getMessages() (any, error) {
 		AckMode  string     `json:"ackmode"`
 		Encoding string     `json:"encoding"`
 		Truncate lenientInt `json:"truncate"`
+		streamPlace
 	}{Count: 1, AckMode: "ack_requeue_true", Encoding: "auto", Truncate: math.MaxInt32}
 	if err := r.decode(&body, maxBody); err != nil {
 		return nil, err
@@ -133,26 +135,39 @@ func (r *request) getMessages() (any, error) {
 	case !r.harmless:
 		return nil, badRequest("ackmode must be ack_requeue_true, reject_requeue_true, ack_requeue_false or reject_requeue_false")
 	}
-	q, err := r.queue(needs)
-	if err != nil {
-		return nil, err
-	}
-	stats, err := q.Stats(r.ctx)
-	if err != nil {
-		return nil, err
-	}
 	var found []*warren.Delivery
-	if count := int(min(body.Count, maxGetCount)); r.harmless {
-		found, err = q.Peek(r.ctx, count)
+	var ready int
+	count := int(min(body.Count, maxGetCount))
+	s, err := r.vhost.Stream(r.path["queue"])
+	if err == nil && r.harmless {
+		found, ready, err = r.readStream(s, body.streamPlace, count)
 	} else {
-		found, err = r.take(q, count, body.AckMode == "reject_requeue_false")
+		found, ready, err = r.readQueue(needs, body.AckMode, count)
 	}
 	return each(found, func(d *warren.Delivery) messageInfo {
 		m := describeMessage(d, body.Encoding == "base64", int(min(body.Truncate, math.MaxInt32)))
-		stats.Ready--
-		m.Remaining = max(stats.Ready, 0)
+		ready--
+		if m.Remaining = max(ready, 0); s != nil {
+			m.streamPlace = &streamPlace{d.Partition, &d.Offset}
+		}
 		return m
 	}), err
+}
+
+func (r *request) readQueue(needs func(string) []need, ackMode string, count int) (found []*warren.Delivery, ready int, err error) {
+	q, err := r.queue(needs)
+	if err != nil {
+		return nil, 0, err
+	}
+	stats, err := q.Stats(r.ctx)
+	switch {
+	case err != nil:
+	case r.harmless:
+		found, err = q.Peek(r.ctx, count)
+	default:
+		found, err = r.take(q, count, ackMode == "reject_requeue_false")
+	}
+	return found, stats.Ready, err
 }
 
 // take removes messages. Once it has one, an error only ends the list, or what it has would be lost.

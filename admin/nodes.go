@@ -36,6 +36,15 @@ func (v nodeView) up(name string) bool {
 	return slices.ContainsFunc(v.nodes, func(n quorum.Node) bool { return n.Name == name && n.Up })
 }
 
+func (v nodeView) down() (n int) {
+	for _, node := range v.nodes {
+		if !node.Up {
+			n++
+		}
+	}
+	return n
+}
+
 // A place is where a queue lives. It has at least one member.
 type place struct {
 	leader          string
@@ -128,7 +137,7 @@ func alarms(b *warren.Broker) []string {
 		all = append(all, "The memory limit is reached: publishers wait until messages are consumed.")
 	}
 	view := viewNodes(b)
-	if up := len(slices.DeleteFunc(slices.Clone(view.nodes), func(n quorum.Node) bool { return !n.Up })); 2*up <= len(view.nodes) {
+	if up := len(view.nodes) - view.down(); 2*up <= len(view.nodes) {
 		all = append(all, fmt.Sprintf("This node reaches %d of the cluster's %d, which is no majority.", up, len(view.nodes)))
 	}
 	return all

@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -78,7 +79,7 @@ func diagnose(r *reading, p place) []problem {
 		f.add(stuckLetters, "%s cannot go on: %s.", plural(r.Stuck, "dead letter"), whyStuck(r.holder))
 	}
 	if r.stream != nil {
-		f.ofGroups(r.stream.Groups)
+		f.ofGroups(r)
 		f.ofFailures(r)
 	} else if r.err == nil {
 		f.ofQueue(r)
@@ -130,13 +131,17 @@ func (f *findings) ofFailures(r *reading) {
 	}
 }
 
-func (f *findings) ofGroups(groups []warren.GroupStats) {
-	var lost, idle []warren.GroupStats
-	for _, g := range groups {
-		if g.Overtaken {
+func (f *findings) ofGroups(r *reading) {
+	var lost, stuck, idle []warren.GroupStats
+	var first stall
+	for i, g := range r.stream.Groups {
+		switch {
+		case g.Overtaken:
 			lost = append(lost, g)
-		} else if g.Members == 0 && g.Lag > 0 {
+		case g.Members == 0 && g.Lag > 0:
 			idle = append(idle, g)
+		case r.stalls[i].length >= stalledAfter:
+			stuck, first = append(stuck, g), cmp.Or(first, r.stalls[i])
 		}
 	}
 	others := func(all []warren.GroupStats) string {
@@ -147,6 +152,10 @@ func (f *findings) ofGroups(groups []warren.GroupStats) {
 	}
 	if len(lost) > 0 {
 		f.add(overtaken, "Retention removed messages that group “%s” had not read, so it must seek to go on.%s", lost[0].Name, others(lost))
+	}
+	if len(stuck) > 0 {
+		f.add(stalled, "Group “%s” has not got past offset %d of partition %d for %s.%s",
+			stuck[0].Name, stuck[0].Partitions[first.partition].Offset, first.partition, roughly(first.length), others(stuck))
 	}
 	if len(idle) > 0 {
 		f.add(noConsumer, "Group “%s” has no member, and is %s behind.%s", idle[0].Name, plural(int(idle[0].Lag), "message"), others(idle))

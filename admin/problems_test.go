@@ -95,6 +95,17 @@ func TestStreamShowsLag(t *testing.T) {
 		assert.Equal(t, []any{2.0, 2.0}, f.get("/api/queues/%2F/log", "stream.groups.0.partitions.*.lag"))
 		assert.Contains(t, f.expect(http.StatusOK, "GET /metrics"), `warren_stream_group_lag{group="audit",partition="1",queue="log",vhost="/"} 2`)
 		f.expect(http.StatusBadRequest, "DELETE /api/queues/%2F/log/contents")
+
+		c := must(must(s.Group(f.ctx, "audit")).Consume(f.ctx, warren.ConsumerConfig{}))
+		for range 4 {
+			if d := must(c.Next(f.ctx)); d.Partition == 0 || d.Offset == 0 {
+				require.NoError(t, d.Ack())
+			}
+		}
+		assert.Empty(t, f.problems("log"))
+		time.Sleep(time.Minute)
+		assert.Equal(t, "stalled: Group “audit” has not got past offset 1 of partition 1 for 60 seconds.", f.problems("log"))
+		require.NoError(t, c.Close())
 		time.Sleep(3 * time.Hour)
 		assert.Contains(t, f.problems("log"), "overtaken")
 	})
@@ -134,7 +145,7 @@ func TestQueuesThatFailOrHangHoldUpNoOthers(t *testing.T) {
 		}
 		begin := time.Now()
 		assert.EqualValues(t, 7, f.get("/api/overview", "queue_totals.messages"))
-		assert.Less(t, time.Since(begin), time.Second)
+		assert.Equal(t, askTime, time.Since(begin))
 
 		for range 3 {
 			begin = time.Now()

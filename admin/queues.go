@@ -58,29 +58,6 @@ type byReason struct {
 	AttemptLimit int64 `json:"delivery_limit"`
 }
 
-type streamInfo struct {
-	Partitions []partitionInfo `json:"partitions"`
-	Groups     []groupInfo     `json:"groups"`
-}
-
-type partitionInfo struct {
-	First int64 `json:"first"`
-	Next  int64 `json:"next"`
-}
-
-type groupInfo struct {
-	Name       string         `json:"name"`
-	Members    int            `json:"members"`
-	Lag        int64          `json:"lag"`
-	Overtaken  bool           `json:"overtaken"`
-	Partitions []progressInfo `json:"partitions"`
-}
-
-type progressInfo struct {
-	Offset int64 `json:"offset"`
-	Lag    int64 `json:"lag"`
-}
-
 // each maps a list to one that is never null in JSON.
 func each[T, U any](items []T, f func(T) U) []U {
 	all := make([]U, len(items))
@@ -140,14 +117,8 @@ func describeQueue(r *reading, place place) *queueInfo {
 		depth: t.depth, Bytes: r.Bytes, Consumers: r.Consumers, Stats: t.stats(), Paused: r.Paused, OldestAge: r.OldestAge.Seconds(),
 		Refused: r.Refused, Duplicates: r.Duplicates, Purged: r.Purged, DeadLettered: byReason(r.DeadLettered), Dropped: byReason(r.Dropped),
 	}
-	if s := r.stream; s != nil {
-		q.Stream = &streamInfo{
-			each(s.Partitions, func(p warren.PartitionStats) partitionInfo { return partitionInfo(p) }),
-			each(s.Groups, func(g warren.GroupStats) groupInfo {
-				q.Lag = max(q.Lag, g.Lag)
-				return groupInfo{g.Name, g.Members, g.Lag, g.Overtaken, each(g.Partitions, func(p warren.Progress) progressInfo { return progressInfo(p) })}
-			}),
-		}
+	if r.stream != nil {
+		q.Stream, q.Lag = describeStream(r.stream)
 	}
 	return q
 }
@@ -193,7 +164,7 @@ func (r *request) getQueue() (any, error) {
 		May      object        `json:"may"`
 	}{
 		found[0], settingsOf(h), r.replicas(h),
-		object{"peek": may(toPeek), "purge": may(toRemove), "redrive": may(toRedrive), "pause": may(toConfigure)},
+		object{"peek": r.check(toPeek(h.Name())...) == nil, "purge": may(toRemove), "redrive": may(toRedrive), "pause": may(toConfigure)},
 	}, nil
 }
 

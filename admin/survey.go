@@ -68,6 +68,8 @@ type reading struct {
 	rates  rates
 	// stalled is how long consumers have been seen to hold messages without settling any.
 	stalled time.Duration
+	// stalls is the same for each of a stream's groups, of the partition that has stood longest.
+	stalls []stall
 	// death is where and why the message at the head last died, if nothing consumes the queue.
 	death death
 	err   error // if set, the figures are zero
@@ -96,7 +98,8 @@ func readStats(ctx context.Context, h holder) reading {
 }
 
 const (
-	// patience is how long a survey waits after the latest answer, for those that are missing.
+	// patience is how long a survey waits after the latest answer, if a node is down. If none is,
+	// what is missing is more likely to be short of CPU than lost, and has until askTime.
 	patience = 500 * time.Millisecond
 	// askTime bounds every question, and so how long one can outlast its request.
 	askTime = 3 * time.Second
@@ -128,6 +131,7 @@ type gauge struct {
 	meter           meter
 	settled         int64
 	settledAt       time.Time
+	places          map[string][]groupPlace
 	// death is kept until a message leaves the queue, since it costs a copy of the first.
 	death   death
 	peeked  bool
@@ -154,7 +158,7 @@ func (g *gauges) survey(b *warren.Broker, holders []holder, how thoroughness) []
 		}
 		e.mu.Unlock()
 	}
-	g.askAll(awaited, how)
+	g.askAll(b, awaited, how)
 	readings := make([]reading, 0, len(all))
 	for i, e := range all {
 		e.mu.Lock()
@@ -193,7 +197,7 @@ func (g *gauges) find(b *warren.Broker, holders []holder) []*gauge {
 
 // askAll starts with one goroutine, which is cheapest while answers come from memory, and
 // adds more while questions are left, so that those which hang cannot hold up the others.
-func (g *gauges) askAll(all []*gauge, how thoroughness) {
+func (g *gauges) askAll(b *warren.Broker, all []*gauge, how thoroughness) {
 	if len(all) == 0 {
 		return
 	}
@@ -209,7 +213,7 @@ func (g *gauges) askAll(all []*gauge, how thoroughness) {
 	tick := time.NewTicker(hireAfter)
 	defer tick.Stop()
 	// Counting ticks, not time, keeps a pause of the whole process from looking like silence.
-	for workers, seen, quiet := 0, int64(0), time.Duration(0); quiet < patience; quiet += hireAfter {
+	for workers, seen, quiet := 0, int64(0), time.Duration(0); quiet < patience || viewNodes(b).down() == 0; quiet += hireAfter {
 		for range min(max(workers, 1), len(all)-int(taken.Load())) {
 			workers++
 			go work()
@@ -254,6 +258,9 @@ func (g *gauges) ask(ctx context.Context, e *gauge, how thoroughness) {
 		e.settled, e.settledAt = settled, asked
 	}
 	r.stalled, r.death = asked.Sub(e.settledAt), e.death
+	if r.stream != nil {
+		r.stalls = e.watchGroups(asked, r.stream.Groups)
+	}
 	e.latest = r
 }
 

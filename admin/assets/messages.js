@@ -11,6 +11,7 @@ export class Peek {
   asked = false;
   count = 10;
   messages = null;
+  place = {}; // in a stream: partition and offset
 
   constructor(page, path) {
     this.page = page;
@@ -21,7 +22,7 @@ export class Peek {
 
   async load() {
     this.asked = true;
-    const body = { count: this.count, ackmode: 'ack_requeue_true', encoding: 'auto', truncate: bodyLimit };
+    const body = { count: this.count, ackmode: 'ack_requeue_true', encoding: 'auto', truncate: bodyLimit, ...this.place };
     try {
       this.messages = await call('POST', [...this.path, 'get'], { body });
       this.error = null;
@@ -32,20 +33,40 @@ export class Peek {
     this.page.render();
   }
 
+  moveTo(place) {
+    this.place = place;
+    this.load();
+  }
+
+  streamControls({ partitions }) {
+    const { partition = 0, offset } = this.place;
+    return [
+      partitions.length > 1 && h('select', { 'aria-label': 'Partition', onchange: e => this.moveTo({ partition: Number(e.target.value) }) },
+        partitions.map((_, i) => h('option', { value: i, selected: i === partition }, `Partition ${i}`))),
+      h('input.offset', {
+        type: 'number', min: 0, value: offset ?? '', placeholder: 'Newest', 'aria-label': 'From offset',
+        title: `Offsets ${partitions[partition].first} to ${partitions[partition].next - 1}`,
+        onchange: e => this.moveTo({ partition, offset: e.target.value ? Number(e.target.value) : null }),
+      }),
+    ];
+  }
+
   render(q) {
-    if (!q.may.peek) return card('Next messages', null, empty('You are not allowed to read this queue’s messages.'));
+    const title = q.stream ? 'Messages' : 'Next messages';
+    if (!q.may.peek) return card(title, null, empty('You are not allowed to read this queue’s messages.'));
     const onchange = event => {
       this.count = Number(event.target.value);
       this.load();
     };
-    return card('Next messages',
+    return card(title,
       h('div.actions',
         h('span.muted', this.time && `Copies taken at ${format.clock(this.time)}; nothing is consumed`),
+        q.stream && this.streamControls(q.stream),
         h('select', { 'aria-label': 'How many messages', onchange }, [10, 50, 200].map(n => h('option', { selected: n === this.count }, n))),
         h('button', { onclick: () => this.load() }, 'Peek again')),
       this.error ? h('p.notice.error', this.error)
         : this.messages?.length ? h('div.messages', this.messages.map(m => message(q.vhost, m)))
-          : empty(this.asked && !this.messages ? 'Looking…' : 'No message is ready.'));
+          : empty(this.asked && !this.messages ? 'Looking…' : q.stream ? 'No message is there.' : 'No message is ready.'));
   }
 }
 
@@ -57,7 +78,7 @@ function message(vhost, m) {
   const shown = Object.entries(headers).filter(([name]) => !death || !/^x-(death$|(first|last)-death-)/.test(name));
   return h('details.message',
     h('summary',
-      h('code.key', m.routing_key || '(no key)'),
+      h('code.key', m.offset != null && h('span.muted', `${m.offset} `), m.routing_key || '(no key)'),
       h('span.gist',
         death && badge(format.reasons[death.reason], 'warning'),
         m.attempt > 1 && badge(`attempt ${m.attempt}`, 'info'),

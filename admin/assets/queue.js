@@ -103,7 +103,7 @@ export default function queue(page) {
     const optional = (value, show) => (value == null ? null : show(value));
     return card('Settings', null, facts([
       ['Dead letters', deadLetters()],
-      !q.stream && ['Attempts', s.max_attempts ?? 'unlimited'],
+      ['Attempts', s.max_attempts ?? 'unlimited'],
       ['Time to live', optional(s.ttl, format.duration)],
       ['Kept for', optional(s.max_age, format.duration)],
       ['Most messages', optional(s.max_length, format.count)],
@@ -136,7 +136,9 @@ export default function queue(page) {
   }
 
   function groups() {
-    const lags = g => h('div.chips', g.partitions.map((p, i) => badge(`${i}: ${format.count(p.lag)}`, p.lag > 0 && 'info', `Partition ${i}, at offset ${p.offset}`)));
+    const lags = g => h('div.chips', g.partitions.map(({ lag, offset }, partition) => h('button.badge', {
+      class: lag > 0 && 'info', title: `Partition ${partition}: show the messages from offset ${offset}`, onclick: () => q.may.peek && peek.moveTo({ partition, offset }),
+    }, `${partition}: ${format.count(lag)}`)));
     return card('Consumer groups', h('span.muted', format.plural(q.stream.partitions.length, 'partition')), q.stream.groups.length ? table([
       { label: 'Group', class: 'name', cell: g => g.name },
       { label: 'Members', number: true, cell: g => number(g.members) },
@@ -157,7 +159,8 @@ export default function queue(page) {
       h('div.pair',
         chart(page, 'Messages', points, q.stream ? { ready: 'Kept', lag: 'Lag' } : depthSeries, format.count),
         chart(page, 'Per second', points, rateSeries, format.rate)),
-      q.stream ? groups() : peek.render(q),
+      q.stream && groups(),
+      peek.render(q),
     ],
     h('div.trio', settings(), sources(), q.state !== 'down' && totals()),
   ];
