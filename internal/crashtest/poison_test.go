@@ -37,7 +37,9 @@ func runPoisoned(ctx context.Context, dir string, concurrency uint64) error {
 			_ = q.Work(ctx, warren.WorkConfig{Concurrency: int(concurrency)}, func(_ context.Context, d *warren.Delivery) error {
 				switch idOf(d) {
 				case poison:
-					time.Sleep(10 * time.Millisecond) // so that others are in the middle of their work
+					if concurrency > 1 {
+						time.Sleep(10 * time.Millisecond) // so that others are in the middle of their work
+					}
 					report(event{crashed, uint64(d.Attempt)})
 					os.Exit(2)
 				case slowJob:
@@ -61,7 +63,7 @@ func TestPoisonReachesMaxAttemptsAlone(t *testing.T) {
 	for _, c := range []struct {
 		concurrency, maxAttempts int
 		bystander                bool // another queue has a slow job, which allows fewer attempts
-	}{{1, 1, false}, {1, 4, false}, {8, 1, false}, {8, 4, false}, {1, 5, true}, {8, 1, true}} {
+	}{{1, 1, false}, {1, 4, false}, {8, 1, false}, {8, 4, false}, {2, 5, true}, {8, 1, true}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
 			t.Parallel()
 			dir := t.TempDir()

@@ -17,6 +17,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/internal/powercut"
@@ -91,7 +92,16 @@ func TestPowerCuts(t *testing.T) {
 
 func TestBackupUnderLoad(t *testing.T) {
 	var book ledger
-	b := open(t, t.TempDir(), warren.Config{MemoryLimit: mib})
+	b := open(t, t.TempDir(), warren.Config{MemoryLimit: 2 * mib})
+	// While a checkpoint captures this crowd, the busy queues have time to change.
+	var crowd errgroup.Group
+	crowd.SetLimit(200)
+	for i := range 4000 {
+		crowd.Go(func() error {
+			return must(b.DefaultVhost().DeclareQueue(t.Context(), fmt.Sprint("idle", i), warren.QueueConfig{})).Publish(t.Context(), warren.Message{})
+		})
+	}
+	require.NoError(t, crowd.Wait())
 	stop := startLoad(t, b, 0, &book)
 	var made []snapshot
 	for i := range 5 {
