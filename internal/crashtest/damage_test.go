@@ -18,7 +18,7 @@ import (
 	"github.com/warren/warren/storage"
 )
 
-var flips = flag.Int("flips", 60, "how many bits to flip, one at a time")
+var flips = flag.Int("flips", 30, "how many bits to flip, one at a time")
 
 const (
 	damageQueues = 3

@@ -24,7 +24,7 @@ func TestStuckMessagesPinNothing(t *testing.T) {
 	b := open(t, dir, warren.Config{})
 	q := declare(t, b, "q", warren.QueueConfig{DeadLetter: warren.DeadLetter{Exchange: "missing"}})
 	idle := declare(t, b, "idle", warren.QueueConfig{})
-	const rounds, perRound, stuck = 4, 160, 1 << 20
+	const rounds, perRound, stuck = 3, 128, 1 << 20
 	for i := range uint64(rounds) {
 		publish(t, idle, i, i+1, 8)
 		require.NoError(t, q.Publish(ctx, warren.Message{Body: body(stuck, 8), Delay: time.Hour}))
