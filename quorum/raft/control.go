@@ -208,13 +208,13 @@ func (n *Replicator) AddNode(ctx context.Context, name, address string) error {
 	for {
 		var replaces uint64
 		if old := n.topology.roster.Load().find(name); old != nil {
-			if replaces = old.id; n.isUp(old.id) && old.leaving {
-				return fmt.Errorf("raft: node %q is being removed", name)
-			} else if n.isUp(old.id) {
+			// A node that has just died still seems up, so only an answer will do.
+			if _, err := n.calls.call(ctx, old.id, serviceBarrier, appendUints(nil, 0)); err == nil {
 				return n.confirmAdded(ctx, old, address)
 			}
+			replaces = old.id
 		}
-		if applicant, ok := n.link.applicant(name); ok {
+		if applicant, ok := n.link.applicant(name); ok && !n.isUp(replaces) {
 			if _, err := n.control(ctx, addCommand(applicant, replaces)); err != nil {
 				return err
 			}
@@ -231,6 +231,9 @@ func (n *Replicator) confirmAdded(ctx context.Context, listed *rosterNode, addre
 	at := n.config.Peers[n.config.Node]
 	if v := (*n.link.views.Load())[listed.id]; v != nil {
 		at = v.address
+	}
+	if listed.leaving {
+		return fmt.Errorf("raft: node %q is being removed", listed.name)
 	}
 	if at != address {
 		return fmt.Errorf("raft: a node named %q is already up at %s", listed.name, at)

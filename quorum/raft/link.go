@@ -311,8 +311,8 @@ func (l *link) receiveHello(s *stream, h header, greeting hello) {
 		p = &peer{peerView: peerView{id: h.from, name: greeting.name}}
 		l.peers[p.id] = p
 	}
-	if h.fromIncarnation < p.incarnation {
-		return
+	if h.fromIncarnation < p.incarnation || h.fromIncarnation == p.incarnation && p.broken && s.serial <= p.stream {
+		return // It was overtaken by its sender's end.
 	}
 	known := p.heard() && p.hearsUs && p.incarnation == h.fromIncarnation
 	s.peer, p.stream, p.broken = p.id, max(p.stream, s.serial), false

@@ -1,0 +1,78 @@
+package raft
+
+import (
+	"errors"
+	"math/rand/v2"
+	"os"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren/internal/powercut"
+)
+
+var errDrive = errors.New("the drive has failed")
+
+// A drive is a node's folder for one run. It can be set to fail at a later operation,
+// and to lose then what a power cut would.
+type drive struct {
+	t     testing.TB
+	dir   string
+	watch *powercut.Disk
+
+	mu     sync.Mutex
+	fuse   int        // operations left; zero for no limit
+	power  *rand.Rand // nil if the drive only fails
+	failed bool
+	image  string // what the power cut left
+}
+
+func newDrive(t testing.TB, n *Replicator) *drive {
+	d := &drive{t: t, dir: n.config.Dir}
+	require.NoError(t, os.MkdirAll(d.dir, 0o700))
+	var err error
+	d.watch, err = powercut.Watch(d.dir, t.TempDir())
+	require.NoError(t, err)
+	n.disk.fault = d.operate
+	return d
+}
+
+func (d *drive) failAfter(operations int, power *rand.Rand) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.fuse, d.power = operations, power
+}
+
+// disarm reports whether it came too late.
+func (d *drive) disarm() (failed bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.fuse = 0
+	return d.failed
+}
+
+func (d *drive) operate(op, path string) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.fuse--; d.fuse == 0 && !d.failed {
+		if d.failed = true; d.power != nil {
+			d.image = d.dir + ".cut"
+			assert.NoError(d.t, os.MkdirAll(d.image, 0o700))
+			assert.NoError(d.t, d.watch.Cut(d.image, d.power))
+		}
+	}
+	if d.failed {
+		return errDrive
+	}
+	return d.watch.Observe(op, path)
+}
+
+// unplug is called once the node has closed.
+func (d *drive) unplug() {
+	if d.image != "" {
+		require.NoError(d.t, os.RemoveAll(d.dir))
+		require.NoError(d.t, os.Rename(d.image, d.dir))
+	}
+}
