@@ -133,7 +133,7 @@ func (d Deduplication) check() error {
 type Quirks struct {
 	// RequeueToFront puts a requeued message ahead of all others, in the order of their return.
 	RequeueToFront bool
-	// RequeueToBack puts a requeued message behind all others.
+	// RequeueToBack puts a requeued message behind all others, unless its consumer has left.
 	RequeueToBack bool
 	// TwoPriorities treats priorities above 4 as high, and delivers two of those for each other message.
 	TwoPriorities bool
@@ -147,6 +147,8 @@ type Quirks struct {
 	KeepActive bool
 	// EagerFailover activates the next consumer even while the canceled one has unacknowledged messages.
 	EagerFailover bool
+	// DisplaceFirst applies [DropOldest] to a requeued message before a waiting consumer can take it.
+	DisplaceFirst bool
 	// EmptyWhenUnacked lets [IfEmpty] overlook unacknowledged messages.
 	EmptyWhenUnacked bool
 	Policies         PolicyQuirks
@@ -217,7 +219,7 @@ func (c *QueueConfig) rules() *rules {
 		Overflow: machine.Overflow(c.Overflow), MaxPriority: c.MaxPriority, Keep: c.DeadLetter.keeps(),
 		AutoDelete: c.AutoDelete, SingleActive: c.SingleActiveConsumer,
 		TwoPriorities: k.TwoPriorities, AdmitOneOver: k.AdmitOneOver, CarryAttempts: k.CarryAttempts, HeadOnly: k.HeadOnly,
-		KeepActive: k.KeepActive, EagerFailover: k.EagerFailover, EmptyWhenUnacked: k.EmptyWhenUnacked,
+		KeepActive: k.KeepActive, EagerFailover: k.EagerFailover, DisplaceFirst: k.DisplaceFirst, EmptyWhenUnacked: k.EmptyWhenUnacked,
 	}}
 	r.timeless = r.machine.TTL == machine.Never && c.Deduplication.Window == 0
 	if k.RequeueToFront {

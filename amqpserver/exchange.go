@@ -3,6 +3,7 @@ package amqpserver
 import (
 	"cmp"
 	"errors"
+	"slices"
 	"strings"
 
 	"github.com/warren/warren"
@@ -184,6 +185,9 @@ func (c *conn) changeBinding(add bool, source, destination xargs.Resource, key s
 		}
 	}
 	to, err := c.findDestination(destination)
+	if err != nil && !add && !slices.ContainsFunc(x.Bindings(), func(b warren.BindingInfo) bool { return b.Key == key && b.Destination.Name() == destination.Name }) {
+		return nil // even of another connection's queue
+	}
 	if to == nil {
 		return cmp.Or(err, absent(notFound(destination)))
 	}

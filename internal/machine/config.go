@@ -43,7 +43,7 @@ type Config struct {
 	AutoDelete, SingleActive bool
 
 	// RabbitMQ's oddities, documented in package warren.
-	TwoPriorities, AdmitOneOver, CarryAttempts, HeadOnly, KeepActive, EagerFailover, EmptyWhenUnacked bool
+	TwoPriorities, AdmitOneOver, CarryAttempts, HeadOnly, KeepActive, EagerFailover, DisplaceFirst, EmptyWhenUnacked bool
 }
 
 // Code encodes or decodes g.
@@ -62,7 +62,7 @@ func (g *Config) Code(c *codec.Codec) {
 	codec.Int(c, &g.Keep)
 	for _, b := range [...]*bool{
 		&g.AutoDelete, &g.SingleActive, &g.TwoPriorities, &g.AdmitOneOver, &g.CarryAttempts, &g.HeadOnly,
-		&g.KeepActive, &g.EagerFailover, &g.EmptyWhenUnacked,
+		&g.KeepActive, &g.EagerFailover, &g.EmptyWhenUnacked, &g.DisplaceFirst,
 	} {
 		c.Bool(b)
 	}

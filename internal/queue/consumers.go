@@ -228,11 +228,11 @@ func (q *Queue) pull(c *consumer) int {
 // remove ends c, giving its deliveries up to and after tag each their outcome.
 func (q *Queue) remove(c *consumer, tag uint64, after, upTo machine.Outcome) {
 	q.cancel(c)
-	q.settleAfter(c, tag, after)
-	q.settleAfter(c, 0, upTo)
 	if delete(q.byID, c.id); len(q.byID) == 0 {
 		q.byID = nil
 	}
+	q.settleAfter(c, tag, after)
+	q.settleAfter(c, 0, upTo)
 }
 
 func (q *Queue) assign(c *consumer, e *entry) {

@@ -162,7 +162,7 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 		}
 		q.restore(e)
 	default:
-		q.requeue(e, s)
+		q.requeue(e, s, q.byID[c.id] != c)
 	}
 	e.Data, e.Seq = nil, 0
 }
@@ -175,7 +175,7 @@ func (q *Queue) exhausted(e *entry) bool {
 	return limit != machine.Never && int64(e.Attempts) >= limit
 }
 
-func (q *Queue) requeue(e *entry, s *machine.Settlement) {
+func (q *Queue) requeue(e *entry, s *machine.Settlement, consumerLeft bool) {
 	keyed := e.Flags&backlog.Keyed != 0
 	e.Flags = e.Flags&^(backlog.Started|backlog.Doubt) | backlog.Redelivered
 	if s.Outcome == machine.Nack {
@@ -191,7 +191,7 @@ func (q *Queue) requeue(e *entry, s *machine.Settlement) {
 		e.Due = clock.Add(q.Now, s.Delay)
 		q.Backlog.Delay(e)
 		q.WakeBy(e.Due)
-	case q.Cfg.Requeue == machine.ToBack && !keyed:
+	case q.Cfg.Requeue == machine.ToBack && !keyed && !consumerLeft:
 		q.toBack(e)
 	case q.Cfg.Requeue == machine.ToFront:
 		q.Backlog.Update(e.Seq, e)
@@ -200,5 +200,8 @@ func (q *Queue) requeue(e *entry, s *machine.Settlement) {
 	default:
 		q.Backlog.Update(e.Seq, e)
 		q.restore(e)
+	}
+	if q.Cfg.DisplaceFirst && q.Cfg.Overflow == machine.DropOldest && q.over(q.waiting()) {
+		q.displace()
 	}
 }

@@ -139,7 +139,7 @@ func (m *model) publish(id int, key string, in *machine.Message) machine.Verdict
 	return machine.Accept
 }
 
-func (m *model) settle(c *modelConsumer, s machine.Settlement) {
+func (m *model) settle(c *modelConsumer, s machine.Settlement, left bool) {
 	for _, x := range m.where(func(x *modelMessage) bool { return x.holder == c && x.tag == s.Tag }) {
 		x.holder, x.tag, x.front = nil, 0, 0
 		if s.Outcome == machine.Nack {
@@ -158,7 +158,7 @@ func (m *model) settle(c *modelConsumer, s machine.Settlement) {
 			x.due, x.retry = m.now+int64(s.Delay), true
 		case m.cfg.Requeue == machine.ToFront:
 			x.front = m.next()
-		case m.cfg.Requeue == machine.ToBack && x.key == "":
+		case m.cfg.Requeue == machine.ToBack && x.key == "" && !left:
 			x.place = m.next()
 		}
 		x.seen = true
@@ -168,7 +168,7 @@ func (m *model) settle(c *modelConsumer, s machine.Settlement) {
 func (m *model) settleAfter(c *modelConsumer, tag uint64, outcome machine.Outcome) {
 	for _, x := range m.heldBy(c) {
 		if x.tag > tag {
-			m.settle(c, machine.Settlement{Tag: x.tag, Outcome: outcome})
+			m.settle(c, machine.Settlement{Tag: x.tag, Outcome: outcome}, true)
 		}
 	}
 }
@@ -178,7 +178,7 @@ func (m *model) apply(c *modelConsumer, cmd *machine.Command) {
 		c.started = max(c.started, cmd.Tag)
 	}
 	for _, s := range cmd.Settlements {
-		m.settle(c, s)
+		m.settle(c, s, false)
 	}
 	switch cmd.Kind {
 	case machine.Pause, machine.Resume:

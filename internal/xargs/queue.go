@@ -181,7 +181,7 @@ func (q Queue) Config() (warren.QueueConfig, error) {
 		MaxLength: amount(args, "x-max-length", 1), MaxBytes: amount(args, "x-max-length-bytes", int64(1)),
 		Overflow: warren.DropOldest, MaxPriority: uint8(maxPriority), SingleActiveConsumer: args["x-single-active-consumer"] == true,
 		MaxAttempts: warren.Unlimited, DeadLetter: warren.DeadLetter{Discard: true}, Arguments: args,
-		Quirks: warren.Quirks{HeadOnly: true, EagerFailover: true, EmptyWhenUnacked: true, KeepActive: true},
+		Quirks: warren.Quirks{HeadOnly: true, EagerFailover: true, EmptyWhenUnacked: true, KeepActive: true, DisplaceFirst: true},
 	}
 	strategy := args["x-dead-letter-strategy"]
 	cfg.Quirks.Policies = warren.PolicyQuirks{
@@ -227,7 +227,8 @@ func describeDeduplication(args map[string]any, d warren.Deduplication) {
 
 func makeQuorum(cfg *warren.QueueConfig) {
 	k := &cfg.Quirks
-	cfg.Type, k.KeepActive, k.TwoPriorities, k.AdmitOneOver, k.CarryAttempts = warren.Quorum, false, true, true, true
+	cfg.Type, k.KeepActive, k.DisplaceFirst = warren.Quorum, false, false
+	k.TwoPriorities, k.AdmitOneOver, k.CarryAttempts = true, true, true
 	cfg.Replicas = amount(cfg.Arguments, "x-quorum-initial-group-size", 1)
 	limit, given := Int(cfg.Arguments["x-delivery-limit"])
 	if !given {
