@@ -35,9 +35,10 @@ const (
 // Messages fan out to "left", which only grows, and "right", which is consumed. Tokens go round
 // "work", "brief" and "failed", by rejection, retry, expiry and redrive, until a transaction finishes them.
 type load struct {
-	broker *warren.Broker
-	note   func(event)
-	lastID atomic.Uint64
+	broker  *warren.Broker
+	note    func(event)
+	lastID  atomic.Uint64
+	padding int // makes messages larger
 
 	fan                                   *warren.Exchange
 	right, work, brief, failed, done, dup *warren.Queue
@@ -120,7 +121,7 @@ func (l *load) message(random *rand.Rand) (uint64, warren.Message) {
 	if random.IntN(16) == 0 {
 		size = random.IntN(80_000)
 	}
-	return id, warren.Message{Body: body(id, size)}
+	return id, warren.Message{Body: body(id, size+l.padding)}
 }
 
 func (l *load) outcome(kind byte, id uint64, err error) {

@@ -121,6 +121,7 @@ func TestBackupUnderLoad(t *testing.T) {
 // One operation fails in each run, until a run has no operation of that number.
 func TestFailureAtEachOperation(t *testing.T) {
 	var last atomic.Int64
+	var failed sync.Map
 	var runners sync.WaitGroup
 	for range 8 { // they mostly wait for the disk
 		runners.Go(func() {
@@ -128,16 +129,19 @@ func TestFailureAtEachOperation(t *testing.T) {
 				n := last.Add(1)
 				hit = false
 				t.Run(fmt.Sprint(n), func(t *testing.T) {
-					synctest.Test(t, func(t *testing.T) { hit = failOperation(t, n) })
+					synctest.Test(t, func(t *testing.T) { hit = failOperation(t, n, &failed) })
 				})
 			}
 		})
 	}
 	runners.Wait()
-	t.Log("tried", last.Load(), "operations")
+	for _, kind := range []string{"write journal", "sync journal", "create segments", "write segments", "sync segments"} {
+		_, tried := failed.Load(kind)
+		assert.True(t, tried, "no run failed to %s", kind)
+	}
 }
 
-func failOperation(t *testing.T, n int64) (hit bool) {
+func failOperation(t *testing.T, n int64, failed *sync.Map) (hit bool) {
 	dir, ctx := t.TempDir(), t.Context()
 	disk, err := powercut.Watch(dir, t.TempDir())
 	require.NoError(t, err)
@@ -146,6 +150,7 @@ func failOperation(t *testing.T, n int64) (hit bool) {
 	cfg.Storage.Fault = func(op, path string) error {
 		if count.Add(1) == n {
 			t.Log("failing", op, path)
+			failed.Store(op+" "+filepath.Base(filepath.Dir(path)), nil)
 			return syscall.EIO
 		}
 		return disk.Observe(op, path)
@@ -171,6 +176,7 @@ func failOperation(t *testing.T, n int64) (hit bool) {
 		require.NoError(t, err)
 	}
 	random := rand.New(rand.NewPCG(*seed, 0))
+	l.padding = 10_000
 	for range 2 {
 		for _, move := range l.moves() {
 			hit = count.Load() >= n
@@ -179,6 +185,7 @@ func failOperation(t *testing.T, n int64) (hit bool) {
 			if !hit && count.Load() >= n {
 				cutPower()
 			}
+			synctest.Wait() // for any checkpoint, so that the operations are much the same in each run
 		}
 	}
 	time.Sleep(time.Second)
