@@ -137,6 +137,8 @@ type BrokerStats struct {
 	Memory, MemoryLimit int64
 	// Storage is zero for a broker in memory.
 	Storage storage.Stats
+	// Replicas describes the folder of a replicator that has the method StorageStats() storage.Stats.
+	Replicas storage.Stats
 	// Err is why the broker cannot take messages, if it is closed or cannot write.
 	Err error
 }
@@ -146,6 +148,9 @@ func (b *Broker) Stats() BrokerStats {
 	s := BrokerStats{Memory: b.memory.used.Load(), MemoryLimit: b.memory.limit}
 	if b.disk != nil {
 		s.Storage, s.Err = b.disk.store.Stats(), b.disk.err()
+	}
+	if r, ok := b.cfg.Replicator.(interface{ StorageStats() storage.Stats }); ok {
+		s.Replicas = r.StorageStats()
 	}
 	if b.closed.Load() {
 		s.Err = errBrokerClosed

@@ -53,6 +53,14 @@ func (d *disk) open() (identity, map[quorum.GroupID]*raftLog, error) {
 	return found.self, found.logs, nil
 }
 
+// StorageStats describes the node's folder, and is zero without one. It may be called once Start has returned.
+func (n *Replicator) StorageStats() storage.Stats {
+	if n.disk.store == nil {
+		return storage.Stats{}
+	}
+	return n.disk.store.Stats()
+}
+
 func (d *disk) close() error {
 	if d.store == nil {
 		return nil
