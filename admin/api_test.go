@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -139,7 +140,7 @@ func FuzzRequest(f *testing.F) {
 	f.Fuzz(func(t *testing.T, route uint, query, body string) {
 		f := start(t)
 		reads, changes := f.everyRoute(f.v)
-		lines := append(reads, changes...)
+		lines := slices.Concat(reads, changes)
 		r := f.request(lines[route%uint(len(lines))] + " " + body)
 		r.URL.RawQuery = query
 		w := serve(f.h, r)

@@ -105,8 +105,9 @@ func reach(next map[vertex][]vertex, from ...vertex) (found []vertex) {
 		}
 	}
 	visit(from)
-	for i := 0; i < len(found); i++ {
-		visit(next[found[i]])
+	for visited := 0; visited < len(found); {
+		visited++
+		visit(next[found[visited-1]])
 	}
 	return found
 }

@@ -126,7 +126,7 @@ func (s *scrape) ofNode(b *warren.Broker, nodes nodeView) {
 	s.single("memory_bytes", "Memory that messages take.", float64(stats.Memory))
 	s.single("memory_limit_bytes", "Memory that messages may take.", float64(stats.MemoryLimit))
 
-	disk, f := stats.Storage, s.family("disk_bytes", "Size of the broker's folder.", 3)
+	disk, f := diskStats(stats), s.family("disk_bytes", "Size of this node's folders.", 3)
 	s.add(f, float64(disk.CheckpointBytes), label("part", "checkpoint"))
 	s.add(f, float64(disk.JournalBytes), label("part", "journal"))
 	s.add(f, float64(disk.SegmentBytes), label("part", "segments"))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/storage"
 )
 
 // loneNode names a broker that is in no cluster.
@@ -61,6 +62,9 @@ func (v nodeView) place(h holder) place {
 	if len(known.Members) == 0 { // it has just been deleted
 		known.Members = []string{v.self}
 	}
+	if len(known.Members) == 1 {
+		known.Leader = known.Members[0]
+	}
 	p := place{members: known.Members, online: slices.DeleteFunc(slices.Clone(known.Members), func(m string) bool { return !v.up(m) })}
 	if v.up(known.Leader) && !p.minority() {
 		p.leader = known.Leader
@@ -92,6 +96,20 @@ type nodeFigures struct {
 	Disk        int64   `json:"disk_used"` // not in RabbitMQ
 }
 
+// diskStats adds the broker's folder to that of its replicas.
+func diskStats(s warren.BrokerStats) storage.Stats {
+	sum, more := s.Storage, &s.Replicas
+	sum.JournalBytes += more.JournalBytes
+	sum.CheckpointBytes += more.CheckpointBytes
+	sum.SegmentBytes += more.SegmentBytes
+	sum.Syncs += more.Syncs
+	sum.SyncTime += more.SyncTime
+	for i, n := range more.SyncsWithin {
+		sum.SyncsWithin[i] += n
+	}
+	return sum
+}
+
 func (r *request) nodes() []*nodeInfo {
 	view, stats := viewNodes(r.broker), r.broker.Stats()
 	byName := map[string]*nodeInfo{}
@@ -99,7 +117,7 @@ func (r *request) nodes() []*nodeInfo {
 		byName[n.Name] = &nodeInfo{Name: n.Name, Type: "disc", Running: n.Up, Local: n.Name == view.self}
 		return byName[n.Name]
 	})
-	if self, disk := byName[view.self], stats.Storage; self != nil {
+	if self, disk := byName[view.self], diskStats(stats); self != nil {
 		self.nodeFigures = &nodeFigures{
 			Memory: stats.Memory, MemoryLimit: stats.MemoryLimit, MemoryAlarm: r.broker.MemoryLimitReached(), DiskAlarm: stats.Err != nil,
 			Uptime: time.Since(r.started).Milliseconds(), Disk: disk.JournalBytes + disk.CheckpointBytes + disk.SegmentBytes,

@@ -133,6 +133,7 @@ func TestQueuesThatFailOrHangHoldUpNoOthers(t *testing.T) {
 		}
 		f.queue("fails", warren.QueueConfig{}, 1)
 		f.queue("works", warren.QueueConfig{}, 7)
+		assert.EqualValues(t, 308, f.get("/api/overview", "queue_totals.messages"))
 		var mended atomic.Bool
 		f.h.gauges.read = func(ctx context.Context, h holder) reading {
 			switch {

@@ -105,7 +105,7 @@ func describeQueue(r *reading, place place) *queueInfo {
 	}
 	q.Severity = severity(q.Problems)
 	switch {
-	case r.err != nil:
+	case r.err != nil || len(place.online) == 0:
 		q.State = "down"
 		return q
 	case place.minority():
@@ -138,9 +138,9 @@ func (r *request) listQueues() (any, error) {
 		return nil, err
 	}
 	holders := holdersIn(r.vhosts()...)
-	total, kind, troubled := len(holders), r.query.Get("type"), r.flag("problems")
+	total, kind, node, troubled := len(holders), r.query.Get("type"), r.query.Get("node"), r.flag("problems")
 	holders = slices.DeleteFunc(holders, func(h holder) bool { return !wanted(h.Name()) || kind != "" && declaration(h).Type() != kind })
-	queues := slices.DeleteFunc(r.describeQueues(holders), func(q *queueInfo) bool { return troubled && len(q.Problems) == 0 })
+	queues := slices.DeleteFunc(r.describeQueues(holders), func(q *queueInfo) bool { return troubled && len(q.Problems) == 0 || node != "" && q.Node != node })
 	return arrange(r, queues, total)
 }
 

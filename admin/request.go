@@ -107,7 +107,7 @@ func (r *request) decode(into any, limit int64) error {
 }
 
 // A failure is an error in RabbitMQ's form.
-type failure struct { //nolint:errname // it is also the answer's body
+type failure struct {
 	status int
 	Code   string `json:"error"`
 	Reason string `json:"reason"`

@@ -113,6 +113,8 @@ var errSilent = errors.New("it does not answer")
 type gauges struct {
 	// read is readStats, except in tests.
 	read func(context.Context, holder) reading
+	// questions numbers them, since a clock may give two the same time.
+	questions atomic.Uint64
 
 	mu      sync.Mutex
 	byQueue map[holder]*gauge
@@ -123,9 +125,9 @@ type gauges struct {
 type gauge struct {
 	holder holder
 
-	mu     sync.Mutex
-	latest reading
-	asked  time.Time // when the question that latest answers was put
+	mu       sync.Mutex
+	latest   reading
+	question uint64 // the one that latest answers
 	// silent says that a survey gave up on it. No other waits for it until it has answered again.
 	silent, probing bool
 	meter           meter
@@ -146,7 +148,7 @@ const figuresOnly, withDeaths thoroughness = false, true
 // survey reads the holders, less any that have just been deleted. It never fails, and the
 // holders that do not answer delay it only the first time: they have an error in place of figures.
 func (g *gauges) survey(b *warren.Broker, holders []holder, how thoroughness) []reading {
-	start, all := time.Now(), g.find(b, holders)
+	before, all := g.questions.Load(), g.find(b, holders)
 	awaited := make([]*gauge, 0, len(all))
 	for _, e := range all {
 		e.mu.Lock()
@@ -162,7 +164,7 @@ func (g *gauges) survey(b *warren.Broker, holders []holder, how thoroughness) []
 	readings := make([]reading, 0, len(all))
 	for i, e := range all {
 		e.mu.Lock()
-		if e.silent = e.silent || e.asked.Before(start); e.silent {
+		if e.silent = e.silent || e.question <= before; e.silent {
 			readings = append(readings, reading{holder: holders[i], err: errSilent})
 		} else if !errors.Is(e.latest.err, warren.ErrNotFound) {
 			readings = append(readings, e.latest)
@@ -239,17 +241,17 @@ func (g *gauges) probe(e *gauge) {
 }
 
 func (g *gauges) ask(ctx context.Context, e *gauge, how thoroughness) {
-	asked := time.Now()
+	question, asked := g.questions.Add(1), time.Now()
 	r := g.read(ctx, e.holder)
 	if q, ok := e.holder.(*warren.Queue); ok && how == withDeaths && r.Ready > 0 && r.Consumers == 0 {
 		e.peek(ctx, q, r.Published-int64(r.Ready))
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if asked.Before(e.asked) || r.err != nil && ctx.Err() != nil {
+	if question < e.question || r.err != nil && ctx.Err() != nil {
 		return
 	}
-	if e.asked, e.silent = asked, false; r.err != nil {
+	if e.question, e.silent = question, false; r.err != nil {
 		e.latest = reading{holder: r.holder, err: r.err}
 		return
 	}

@@ -1,6 +1,6 @@
 // The nodes, which queues they lead, and this node's resources.
 
-import { download, get } from './api.js';
+import { download, get, link } from './api.js';
 import { h } from './dom.js';
 import * as format from './format.js';
 import { badge, card, empty, meter, number, table, tile } from './parts.js';
@@ -36,7 +36,7 @@ export default function cluster(page) {
       table([
         { label: 'Node', class: 'wide', cell: n => [h('span.name', n.name), n.local && nodes.length > 1 && badge('this node')] },
         { label: 'State', cell: n => (n.running ? badge('Up', 'ok') : badge('Down', 'error')) },
-        { label: 'Leads', number: true, title: 'Queues and streams that it leads, or has alone', cell: n => number(n.leaders) },
+        { label: 'Leads', number: true, title: 'Queues and streams that it leads, or has alone', cell: n => (n.leaders ? h('a', { href: link('queues', { scope: null, node: n.name }) }, format.count(n.leaders)) : number(0)) },
         { label: 'Replicas', number: true, title: 'Queues and streams of which it has a copy', cell: n => number(n.replicas) },
       ], nodes)),
   ]);

@@ -14,6 +14,7 @@ export function queueTable(page, rows, listing) {
   return table([
     { label: 'Name', sort: 'name', class: 'wide', cell: q => [h('a.name', { href: queueLink(q.vhost, q.name) }, q.name), q.stream && badge('stream')] },
     rows.some(q => q.vhost !== (page.params.scope ?? '/')) && { label: 'Vhost', sort: 'vhost', class: 'muted', cell: q => q.vhost },
+    rows.some(q => q.node !== 'local') && { label: 'Leader', sort: 'leader', class: 'muted', cell: q => q.leader || '–' },
     { label: 'State', sort: 'severity', largestFirst: true, cell: q => (q.problems.length ? problemBadges(q) : h('span.muted', activity(q))) },
     { label: '', class: 'trend', cell: q => sparkline(q.points, q.stream ? 'lag' : 'total') },
     figure('Ready', 'messages_ready', q => q.messages_ready, format.count, 'Waiting for a consumer, or kept by a stream'),
@@ -41,7 +42,7 @@ export default function queues(page) {
   let list;
 
   async function load() {
-    const answer = await listing.load(['queues', page.params.scope], filters[chosen()][1]);
+    const answer = await listing.load(['queues', page.params.scope], { ...filters[chosen()][1], node: page.params.node });
     return () => {
       list = answer;
       for (const q of list.items) q.points = record([q.vhost, q.name], q, q.message_stats);
@@ -52,6 +53,7 @@ export default function queues(page) {
     h('div.heading', listing.search('Find a queue'),
       h('div.segments', Object.entries(filters).map(([show, [label]]) =>
         h('button', { 'aria-pressed': String(show === chosen()), onclick: () => page.set({ show, page: null }) }, label))),
+      page.params.node && h('button', { title: 'Show those of every node', onclick: () => page.set({ node: null, page: null }) }, `Led by ${page.params.node} ×`),
       listing.pager(list)),
     list.item_count ? queueTable(page, list.items, listing) : empty(page.params.find ? `No name contains “${page.params.find}”.` : filters[chosen()][2]),
     list.page_count > 1 && h('div.heading', listing.pager(list)));

@@ -123,6 +123,7 @@ export default function routing(page) {
 function note(n) {
   if (n.missing) return `missing ${n.kind}`;
   if (n.kind === 'exchange') return n.omitted ? `${n.type} · to ${format.count(n.omitted)} more` : `${n.type} exchange`;
+  if (n.problem?.code === 'down') return 'Down';
   const depth = `${format.short(n.messages)} ${n.type === 'stream' ? 'kept' : 'queued'}`;
   return `${depth} · ${n.problem?.title ?? format.plural(n.consumers, 'consumer')}`;
 }

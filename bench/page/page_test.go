@@ -70,6 +70,22 @@ func TestOperatorFindsWhatIsStuckAndMendsIt(t *testing.T) {
 	b.see("tr", "local", "Up")
 }
 
+func TestClusterWithANodeDown(t *testing.T) {
+	b := open(t, woundedCluster(t), "guest:guest")
+	b.see(".problems li:first-child", "replies", "Its node, west, is down")
+	b.click(".problems a", "replies")
+	b.see(".notice", "Down")
+	b.click("a", "Show routing")
+	b.see(".node.error", "replies")
+	b.visit("queue?name=jobs-0")
+	b.see("dd", "west: down")
+	b.click("nav a", "Nodes")
+	b.see("tr", "west", "Down")
+	b.click("tbody tr:first-child a")
+	b.see("button", "Led by east")
+	b.see("tr", "jobs-", "east", "Replica down")
+}
+
 func TestRoutingPicture(t *testing.T) {
 	b := open(t, newShop(t), "guest:guest")
 	b.click("nav a", "Routing")

@@ -16,6 +16,7 @@ import (
 	"github.com/warren/warren"
 	"github.com/warren/warren/access"
 	"github.com/warren/warren/amqpserver"
+	"github.com/warren/warren/quorum/raft"
 )
 
 // A shop is a broker that has some of everything, and a few things wrong.
@@ -81,6 +82,23 @@ func newShop(t *testing.T) *shop {
 	require.NoError(t, must(payments.Get(s.ctx)).Reject(errors.New("card declined")))
 	s.broker.Advance(14 * time.Minute)
 	return s
+}
+
+// woundedCluster returns the first of three nodes. The third is down, with the queue "replies" on it.
+func woundedCluster(t *testing.T) *shop {
+	network, peers := raft.NewNetwork(1), map[string]string{"east": "east", "north": "north", "west": "west"}
+	node := func(name string) *shop {
+		replicator := must(raft.New(raft.Config{Node: name, Peers: peers, Network: network, Dir: t.TempDir()}))
+		return emptyShop(t, must(warren.New(warren.Config{Replicator: replicator})))
+	}
+	east, _, west := node("east"), node("north"), node("west")
+	for i := range 4 {
+		east.queue(fmt.Sprint("jobs-", i), warren.QueueConfig{})
+	}
+	west.queue("replies", warren.QueueConfig{Type: warren.Classic})
+	require.NoError(t, west.broker.Close())
+	require.Eventually(t, func() bool { return !east.broker.Cluster().Nodes()[2].Up }, patience, 10*time.Millisecond)
+	return east
 }
 
 func order(id int, key string) warren.Message {

@@ -63,4 +63,11 @@ func TestScreenshots(t *testing.T) {
 	show("crowded-routing", "routing")
 	b.do(chromedp.EmulateViewport(400, 800))
 	show("narrow", "overview")
+
+	b = open(t, woundedCluster(t), "guest:guest")
+	show("cluster-overview", "overview")
+	show("cluster-queues", "queues")
+	show("cluster-queue", "queue?name=jobs-0")
+	show("cluster-down", "queue?name=replies")
+	show("cluster-nodes", "cluster")
 }
