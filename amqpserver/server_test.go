@@ -60,6 +60,17 @@ func TestTLS(t *testing.T) {
 	assert.Equal(t, amqp.ConnectionForced, (<-closed).Code)
 }
 
+func TestStalledTLSHandshakeEnds(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := &rig{&amqpserver.Server{}, t, memnet.Listen()}
+		serve(t, r.Server, tls.NewListener(r.net, &tls.Config{}))
+		p, began := r.connect(), time.Now()
+		p.send([]byte("\x16\x03\x01\x01\x00half a hello"))
+		p.hungUp()
+		assert.Equal(t, 10*time.Second, time.Since(began))
+	})
+}
+
 func TestUnixSocket(t *testing.T) {
 	l, err := net.Listen("unix", filepath.Join(t.TempDir(), "s"))
 	if err != nil {
