@@ -6,7 +6,11 @@
 // state machine, which tells the backlog what becomes of it.
 package backlog
 
-import "errors"
+import (
+	"errors"
+	"maps"
+	"slices"
+)
 
 // A Location is where a block is on disk.
 type Location struct {
@@ -43,7 +47,8 @@ type Backlog struct {
 	Indexed bool
 
 	disk         Disk
-	lanes        map[LaneID]*Lane
+	first        *Lane            // lane 0, which spares most queues a map
+	lanes        map[LaneID]*Lane // the others
 	delayed      delayed
 	lastSeq      uint64
 	lastLane     LaneID
@@ -67,6 +72,12 @@ func (b *Backlog) LastSeq() uint64 { return b.lastSeq }
 
 // Lane returns the lane of that name, making it if need be.
 func (b *Backlog) Lane(id LaneID) *Lane {
+	if id == 0 {
+		if b.first == nil {
+			b.first = &Lane{tally: &b.Ready}
+		}
+		return b.first
+	}
 	l := b.lanes[id]
 	if l == nil {
 		if b.lanes == nil {
@@ -81,11 +92,23 @@ func (b *Backlog) Lane(id LaneID) *Lane {
 	return l
 }
 
+// allLanes returns the lanes in no order.
+func (b *Backlog) allLanes() []*Lane {
+	all := slices.AppendSeq(make([]*Lane, 0, len(b.lanes)+1), maps.Values(b.lanes))
+	if b.first != nil {
+		all = append(all, b.first)
+	}
+	return all
+}
+
 // NewLane returns a lane with a name of its own. Release it once it is empty.
 func (b *Backlog) NewLane() *Lane { return b.Lane(b.lastLane + 1) }
 
 // Release forgets an empty lane.
 func (b *Backlog) Release(l *Lane) {
+	if l == b.first {
+		b.first = nil
+	}
 	if delete(b.lanes, l.id); len(b.lanes) == 0 {
 		b.lanes = nil
 	}

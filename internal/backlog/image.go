@@ -64,7 +64,7 @@ func (b *Backlog) Capture(memoryIsShort bool) *Image {
 	if memoryIsShort {
 		m.minPage /= 32
 	}
-	for _, l := range b.lanes {
+	for _, l := range b.allLanes() {
 		m.addLane(l, Rank{})
 	}
 	for _, r := range b.delayed.runs.items {

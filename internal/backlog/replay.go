@@ -116,8 +116,10 @@ func (b *Backlog) Started() bool {
 func (b *Backlog) Finish() (loose []*Entry, lanes []*Lane) {
 	loose = slices.SortedFunc(maps.Values(b.loose), func(x, y *Entry) int { return cmp.Compare(x.Seq, y.Seq) })
 	b.loose = nil
-	for _, id := range slices.Sorted(maps.Keys(b.lanes)) {
-		if l := b.lanes[id]; l.Empty() {
+	all := b.allLanes()
+	slices.SortFunc(all, func(x, y *Lane) int { return cmp.Compare(x.id, y.id) })
+	for _, l := range all {
+		if l.Empty() {
 			b.Release(l)
 		} else {
 			lanes = append(lanes, l)
