@@ -363,6 +363,7 @@ func (c *Consumer) start(tag uint64, doubt bool) {
 	if c.filledAt = cmd.Now; ticket != 0 && h.rules.Load().machine.MaxAttempts != machine.Never {
 		// The attempt must count even if it kills the process. If the disk has failed, draining matters more.
 		_ = h.vhost.broker.disk.store.Flush(ticket)
+		c.filledAt = h.vhost.broker.clock.Now() // a slow write is no sign of a slow handler
 	}
 }
 

@@ -161,7 +161,9 @@ func (s *Store) leadAndUnlock() {
 		s.syncs[bucket].Add(1)
 		s.syncTime.Add(int64(took))
 	}
-	work.close()
+	if len(work.retired) > 0 {
+		s.workers.Go(work.close) // tidwall/wal syncs each again, which nobody need wait for
+	}
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
