@@ -1,6 +1,8 @@
 package warren_test
 
 import (
+	"runtime/debug"
+	"slices"
 	"testing"
 	"time"
 
@@ -56,4 +58,21 @@ func TestTimesStayExactAfterABurst(t *testing.T) {
 		assert.Equal(t, []string{"queue's TTL"}, f.drain(short))
 		assert.Equal(t, []string{"own TTL"}, f.drain(plain))
 	})
+}
+
+func TestDeliveryThatIsNotKeptIsNotAllocated(t *testing.T) {
+	if info, _ := debug.ReadBuildInfo(); testing.CoverMode() != "" || slices.ContainsFunc(info.Settings, func(s debug.BuildSetting) bool {
+		return s.Key == "-race" || s.Key == "-gcflags"
+	}) {
+		t.Skip("these flags change what is inlined")
+	}
+	f := inMemory.start(t, warren.Config{})
+	q := f.queue("q", warren.QueueConfig{})
+	f.publish(q, make([]string, 1001)...)
+	c := f.consume(q, warren.ConsumerConfig{})
+	assert.Zero(t, testing.AllocsPerRun(1000, func() {
+		if d, err := c.Next(t.Context()); err != nil || d.Ack() != nil {
+			t.Fail()
+		}
+	}))
 }

@@ -50,6 +50,7 @@ type Backlog struct {
 	first        *Lane            // lane 0, which spares most queues a map
 	lanes        map[LaneID]*Lane // the others
 	delayed      delayed
+	spare        []byte // see PushLoose
 	lastSeq      uint64
 	lastLane     LaneID
 	staleThrough uint64
@@ -122,13 +123,25 @@ func (b *Backlog) Push(l *Lane, e *Entry) {
 	}
 }
 
-// PushLoose records a new entry that the caller keeps.
-func (b *Backlog) PushLoose(e *Entry) {
-	e.Own()
+// PushLoose records a new entry that the caller keeps. If it has company, that is, other entries
+// that are just passing through, its copy comes from a buffer with room for as many more.
+func (b *Backlog) PushLoose(e *Entry, company int64) {
+	if n := len(e.Data); company > 1 && n <= Large {
+		if cap(b.spare) < n {
+			b.spare = make([]byte, 0, min(int64(n)*company, 2*Large))
+		}
+		b.spare = append(b.spare, e.Data...)
+		e.Data, b.spare = b.spare[:n:n], b.spare[n:]
+	} else {
+		e.Own()
+	}
 	if b.logs(e) {
 		b.Log.push(b.ID, Loose, e)
 	}
 }
+
+// Rest lets go of the buffer of PushLoose.
+func (b *Backlog) Rest() { b.spare = nil }
 
 // PushDelayed adds a new entry that waits for e.Due.
 func (b *Backlog) PushDelayed(e *Entry) {

@@ -34,7 +34,7 @@ func (b *Base) Bury(old uint64, e *backlog.Entry) {
 	e.Due, e.Expires, e.Time = 0, 0, b.Now
 	switch offer := b.Backlog.Dead.Count == 0 && b.dying.hasRoom(); {
 	case offer && old == 0:
-		b.Backlog.PushLoose(e)
+		b.Backlog.PushLoose(e, 0)
 		b.offer(e)
 	case offer:
 		b.Backlog.Update(old, e)

@@ -208,7 +208,9 @@ func (q *Queue) applyToConsumer(cmd *machine.Command) (r machine.Result) {
 	case machine.Abandon:
 		q.remove(c, c.started, machine.Release, machine.Nack)
 	}
-	c.held.tidy()
+	if c.held.tidy(); q.unacked.Count == 0 {
+		q.Backlog.Rest()
+	}
 	q.elect()
 	q.review(c)
 	return r

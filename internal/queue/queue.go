@@ -76,7 +76,7 @@ func (q *Queue) Enqueue(now int64, m *machine.Message) {
 		q.WakeBy(e.Due)
 	case q.readyTally().Count == 0 && e.Due == 0 && q.open() && (!m.Keyed || q.keys.claim(&e)):
 		// Straight to a consumer, which is the one way to deliver a message with a TTL of zero.
-		q.Backlog.PushLoose(&e)
+		q.Backlog.PushLoose(&e, q.unacked.Count)
 		q.turn = (q.turn + 1) % 3
 		q.assign(q.rotation.next(), &e)
 		return
