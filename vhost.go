@@ -111,7 +111,10 @@ func (e *edit) configureVhost(v *Vhost, s *step) error {
 
 // describe appends the steps that make the vhost, with one for each policy.
 func (v *Vhost) describe(steps []*step) []*step {
-	steps = append(steps, &step{Op: opAddVhost, Name: v.name, ID: v.id}, &step{Op: opSetVhost, Vhost: v.name, VhostConfig: v.cfg})
+	steps = append(steps, &step{Op: opAddVhost, Name: v.name, ID: v.id})
+	if !reflect.ValueOf(v.cfg).IsZero() {
+		steps = append(steps, &step{Op: opSetVhost, Vhost: v.name, VhostConfig: v.cfg})
+	}
 	for _, p := range v.policies {
 		steps = append(steps, &step{Op: opSetPolicies, Vhost: v.name, Policies: []Policy{p.Policy}})
 	}

@@ -19,11 +19,17 @@ const inFlight = 512
 // Load adds the definitions to a broker, and returns what it had to leave out. It deletes nothing.
 // Policies, users and permissions replace those of the same names. A queue or exchange that
 // exists must be equivalent, as for an AMQP client. Loading again changes nothing.
+// In a cluster it first waits for a majority.
 //
 // Everything is checked first, so an [*Error] means that nothing has changed. Any other error, such as
 // that of ctx or the disk, may leave part of the file loaded; loading it again adds the rest.
 func (f *File) Load(ctx context.Context, b *warren.Broker, opts Options) ([]Note, error) {
 	l := &load{file: f, broker: b, opts: opts, plans: map[string]*plan{}, notes: slices.Clone(f.notes), rehearsed: map[string]bool{}}
+	if cluster := b.Cluster(); cluster != nil {
+		if err := cluster.Sync(ctx); err != nil {
+			return nil, fmt.Errorf("definitions: %w", err)
+		}
+	}
 	if err := l.check(); err != nil {
 		return nil, err
 	}
