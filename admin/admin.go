@@ -81,5 +81,8 @@ func (r *request) serve() (any, error) {
 	if err := r.admit(); err != nil {
 		return nil, err
 	}
+	if len(r.URL.RawQuery) > maxQuery {
+		return nil, badRequest("the query is longer than %d bytes", maxQuery)
+	}
 	return r.dispatch(strings.TrimPrefix(r.URL.EscapedPath(), "/"))
 }

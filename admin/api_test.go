@@ -123,12 +123,17 @@ func TestBadRequestsNameTheirCause(t *testing.T) {
 		`POST /api/exchanges/%2F/amq.topic/publish {"payload":"*","payload_encoding":"base64"}`: "payload",
 		`POST /api/exchanges/%2F/amq.topic/publish {"properties":{"expiration":"soon"}}`:        "expiration",
 		`POST /api/exchanges/%2F/amq.topic/route {"properties":{"headers":{"CC":"a"}}}`:         "CC",
+		`POST /api/exchanges/%2F/amq.rabbitmq.trace/publish`:                                    "internal",
+		`POST /api/bindings/%2F/e/amq.default/q/q`:                                              "default",
+		`DELETE /api/exchanges/%2F/amq.topic`:                                                   "amq.topic",
+		`DELETE /api/vhosts/%2F`:                                                                "default vhost",
 		`PUT /api/queues/%2F/amq.mine`:                                                          "reserved",
 		`POST /api/definitions {"queues":[{"vhost":"/"}]}`:                                      "name",
 		`GET /api/queues?use_regex=true&name=(`:                                                 "name",
 	} {
 		assert.Contains(t, pick(t, f.expect(http.StatusBadRequest, line), "reason"), cause)
 	}
+	f.expect(http.StatusBadRequest, "GET /api/queues?columns="+strings.Repeat("name,", 1000))
 	f.expect(http.StatusRequestEntityTooLarge, "PUT /api/queues/%2F/big "+strings.Repeat(" ", maxBody+1))
 	f.expect(http.StatusCreated, "PUT /api/queues/%2F/saved \ufeff{\r\n}\r\n")
 	assert.EqualValues(t, 1, f.get("/api/queues/%2F/q", "messages"))

@@ -110,7 +110,7 @@ func (f *findings) ofQueue(r *reading) {
 		f.add(deadLetters, "It holds %s, the oldest for %s. That one came from “%s”, where it %s.",
 			plural(r.Ready, "message"), roughly(r.OldestAge), r.death.Queue, fates[r.death.Reason])
 	case r.Consumers == 0:
-		f.add(noConsumer, "Nothing consumes its %s. The oldest has waited %s.", plural(r.Ready, "message"), roughly(r.OldestAge))
+		f.add(noConsumer, "It holds %s, the oldest for %s, and nothing consumes it.", plural(r.Ready, "message"), roughly(r.OldestAge))
 	case r.OldestAge >= behindAfter && r.stalled < stalledAfter:
 		f.add(behind, "The oldest of %s has waited %s. %s", plural(r.Ready, "message"), roughly(r.OldestAge), outlook(r))
 	}

@@ -30,7 +30,7 @@ func TestProblemsSayWhy(t *testing.T) {
 		assert.Empty(t, f.problems("jobs"))
 		f.fill(q, 2)
 		time.Sleep(5 * time.Minute)
-		assert.Equal(t, "no_consumer: Nothing consumes its 2 messages. The oldest has waited 5 minutes.", f.problems("jobs"))
+		assert.Equal(t, "no_consumer: It holds 2 messages, the oldest for 5 minutes, and nothing consumes it.", f.problems("jobs"))
 
 		f.fill(q, 1)
 		f.expect(http.StatusNoContent, "POST /api/queues/%2F/jobs/pause")
@@ -58,6 +58,14 @@ func TestProblemsSayWhy(t *testing.T) {
 		f.fill(must(f.v.Queue("jobs.dead")), 1)
 		assert.Contains(t, f.problems("jobs.dead"), "no_consumer")
 	})
+}
+
+func TestLongerQueuesComeFirstAmongEquals(t *testing.T) {
+	f := start(t)
+	f.queue("a", warren.QueueConfig{}, 1)
+	f.queue("b", warren.QueueConfig{}, 100)
+	f.queue("c", warren.QueueConfig{MaxLength: 1}, 1)
+	assert.Equal(t, []any{"c", "b", "a"}, f.get("/api/queues?sort=severity&sort_reverse=true", "*.name"))
 }
 
 func TestQueueThatOnlyKeepsTimeIsNoProblem(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/http"
 	"slices"
+	"strconv"
 	"time"
 
 	"github.com/warren/warren"
@@ -103,7 +104,7 @@ func describeQueue(r *reading, place place) *queueInfo {
 		State: "running", Node: cmp.Or(place.leader, place.members[0]), Leader: place.leader, Members: place.members, Online: place.online,
 		Problems: diagnose(r, place),
 	}
-	q.Severity = severity(q.Problems)
+	q.Severity = 100 * severity(q.Problems)
 	switch {
 	case r.err != nil || len(place.online) == 0:
 		q.State = "down"
@@ -119,6 +120,10 @@ func describeQueue(r *reading, place place) *queueInfo {
 	}
 	if r.stream != nil {
 		q.Stream, q.Lag = describeStream(r.stream)
+	}
+	if q.Severity > 0 {
+		// Among equals the longer comes first, by its digits only, so that the list does not keep changing.
+		q.Severity += len(strconv.Itoa(q.Messages))
 	}
 	return q
 }

@@ -71,8 +71,10 @@ func (r *request) check(needs ...need) error { return r.caller.check(r.vhost.Nam
 
 func (r *request) flag(name string) bool { return r.query.Get(name) == "true" }
 
-// maxBody bounds a request, other than a publish or definitions.
-const maxBody = 1 << 20
+const (
+	maxBody  = 1 << 20 // of a request other than a publish or definitions
+	maxQuery = 4 << 10
+)
 
 func (r *request) read(limit int64) ([]byte, error) {
 	return io.ReadAll(http.MaxBytesReader(r.w, r.Body, limit))

@@ -32,6 +32,7 @@ func routes() (all []route) {
 	add("GET /metrics", monitor, (*r).metrics)
 
 	add("GET /api/overview", anyone, (*r).overview)
+	add("GET /api/cluster-name", anyone, func(*r) (any, error) { return object{"name": productName}, nil })
 	add("GET /api/whoami", anyone, (*r).whoami)
 	add("GET /api/nodes", monitor, (*r).listNodes)
 	add("GET /api/nodes/{name}", monitor, (*r).getNode)

@@ -9,6 +9,8 @@ import (
 	"github.com/warren/warren/internal/xargs"
 )
 
+const productName = "warren"
+
 // rabbitVersion is the release whose answers the API follows. Clients choose their paths by it.
 const rabbitVersion = "4.2.5"
 
@@ -37,8 +39,8 @@ func (r *request) overview() (any, error) {
 	}
 	kinds := []warren.ExchangeKind{warren.Direct, warren.Fanout, warren.Headers, warren.Topic, warren.ConsistentHash}
 	return object{
-		"product_name": "warren", "management_version": rabbitVersion, "rabbitmq_version": rabbitVersion,
-		"cluster_name": "warren", "node": viewNodes(r.broker).self, "rates_mode": "basic", "default_queue_type": xargs.Classic,
+		"product_name": productName, "management_version": rabbitVersion, "rabbitmq_version": rabbitVersion,
+		"cluster_name": productName, "node": viewNodes(r.broker).self, "rates_mode": "basic", "default_queue_type": xargs.Classic,
 		"exchange_types": each(kinds, func(k warren.ExchangeKind) object { return object{"name": k.String(), "enabled": true} }),
 		"message_stats":  t.stats(), "queue_totals": t.depth, "alarms": alarms(r.broker),
 		"object_totals": object{

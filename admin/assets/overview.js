@@ -8,7 +8,7 @@ import { badge, card, empty, meter, tile } from './parts.js';
 import { queueTable } from './queues.js';
 
 export default function overview(page) {
-  let totals, points, troubled, busiest, node;
+  let totals, points, troubled, busiest, nodes;
 
   async function load() {
     const { scope } = page.params;
@@ -20,9 +20,8 @@ export default function overview(page) {
       page.user.may.monitor ? get(['nodes']) : [],
     ]);
     return () => {
-      [totals, troubled, busiest] = answers;
+      [totals, troubled, busiest, nodes] = answers;
       totals.queue_totals.messages_ready -= totals.queue_totals.messages_kept;
-      node = answers[3].find(n => n.name === totals.node);
       points = record(['totals', scope], totals.queue_totals, totals.message_stats);
       for (const q of busiest.items) q.points = record([q.vhost, q.name], q, q.message_stats);
     };
@@ -41,8 +40,10 @@ export default function overview(page) {
   function render() {
     const { queue_totals: depth, message_stats: stats, object_totals: objects } = totals;
     const perSecond = name => [format.rate(rateOf(stats, name)), h('i', ' /s')];
+    const node = nodes.find(n => n.local);
     return [
-      totals.alarms.map(text => h('p.notice.error', text)),
+      h('div.stack', totals.alarms.map(text => h('p.notice.error', text)),
+        nodes.filter(n => !n.running).map(n => h('p.notice.warning', 'Node ', h('a.name', { href: link('cluster') }, n.name), ' is down.'))),
       h('div.tiles',
         tile('Ready', format.count(depth.messages_ready), depth.messages_kept
           ? `and ${format.short(depth.messages_kept)} kept in streams` : `in ${format.plural(objects.queues, 'queue')}`),

@@ -16,7 +16,10 @@ export const number = (n, show = format.count) => h('span', { class: !n && 'zero
 
 export const facts = pairs => h('dl', pairs.filter(p => p && p[1] != null && p[1] !== '').map(([name, value]) => [h('dt', name), h('dd', value)]));
 
-export const meter = (used, limit) => h('meter', { value: used, max: limit, low: 0.7 * limit, high: 0.9 * limit, optimum: 0 });
+export function meter(used, limit) {
+  const share = Math.min(used / limit, 1);
+  return h('svg.meter', { class: share > 0.9 ? 'error' : share > 0.7 && 'warning', 'aria-hidden': 'true' }, h('rect', { width: `${100 * share}%`, height: 6 }));
+}
 
 export const problemBadges = q => q.problems.map(p => badge(p.title, p.level, p.detail));
 

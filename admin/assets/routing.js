@@ -67,7 +67,13 @@ export default function routing(page) {
       all.length > 30 && ` and ${format.count(all.length - 30)} more`);
   }
 
-  const missed = n => route?.graph && n.kind !== 'exchange' && !n.reached;
+  // missed holds for the queues that the message does not reach, and for the exchanges that lead only to those.
+  function missed(n) {
+    if (!route?.graph || n === graph.nodes[0]) return false;
+    const ahead = new Set([graph.nodes.indexOf(n)]);
+    for (const i of ahead) for (const e of graph.edges) if (e.from === i && e.kind !== 'dead_letter') ahead.add(e.to);
+    return ![...ahead].some(i => graph.nodes[i].reached);
+  }
 
   function node(n) {
     const exchange = n.kind === 'exchange';
@@ -136,8 +142,8 @@ function clip(text, length) {
 }
 
 // curve runs level at the end that has the caption.
-function curve({ points, back, labels }, atStart) {
-  const level = labels.length ? 112 : 0;
+function curve({ points, back }, atStart) {
+  const level = 112;
   const shift = back ? 12 : 0; // clear of an edge the other way
   let x = points[0].x + box.width;
   let y = points[0].y + shift;
