@@ -107,7 +107,11 @@ func (v *Vhost) declareStream(ctx context.Context, s *step) (*Stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	return out.node.host.stream, nil
+	h := out.node.host
+	if s.Ensure && h.replica != nil {
+		_, err = h.ask(ctx, &machine.Command{Kind: machine.Touch}) // which takes the settings to its replicas
+	}
+	return h.stream, err
 }
 
 func (e *edit) declareStream(v *Vhost, s *step) (err error) {

@@ -2,8 +2,11 @@ package warren
 
 import (
 	"context"
+	"errors"
 	"maps"
+	"math"
 	"slices"
+	"time"
 
 	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
@@ -109,6 +112,29 @@ func (h *host) recall() {
 		}
 	}
 	h.fx.Recalled = nil
+}
+
+// awaitRecalls is recall for a member on a node with no replica. It polls beyond every delivery, so only an error can answer.
+func (f *feed) awaitRecalls() {
+	c, running := f.consumer, f.replica.cluster.broker.running
+	for c.Err() == nil && running.Err() == nil {
+		q := query{kind: queryPoll, after: math.MaxInt64}
+		c.mu.Lock()
+		f.mu.Lock()
+		q.consumer, q.index = f.id, f.index
+		f.mu.Unlock()
+		c.mu.Unlock()
+		err, pause := f.replica.query(running, &q).err, queryPause
+		if errors.Is(err, machine.ErrRewind) {
+			c.rewind()
+		} else if err != nil {
+			pause = queryTime // the consumer deals with the rest when it is next read
+		}
+		select {
+		case <-time.After(pause):
+		case <-running.Done():
+		}
+	}
 }
 
 func (c *Consumer) rewind() {

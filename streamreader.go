@@ -112,6 +112,9 @@ func (s *Stream) consume(ctx context.Context, cfg ConsumerConfig, what machine.R
 	spec := cfg.spec()
 	spec.Reading = what
 	c, err := s.subscribe(ctx, cfg, spec)
+	if err == nil && what.Group != "" && c.feed != nil && !slices.Contains(s.Placement().Members, s.vhost.broker.cluster.Self()) {
+		s.vhost.broker.spawn(c.feed.awaitRecalls)
+	}
 	return c, s.explain(err, what.Group)
 }
 
