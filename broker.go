@@ -33,7 +33,9 @@ type Broker struct {
 	life              sync.Mutex     // orders additions to the groups below before the waits for them
 	workers           sync.WaitGroup // calls to Work
 	tasks             sync.WaitGroup // goroutines that end with running
-	close             func() error
+	closing           atomic.Bool
+	closeDone         chan struct{}
+	closeErr          error
 }
 
 // New returns a broker that keeps everything in memory.
@@ -57,7 +59,7 @@ func newBroker(cfg Config) (*Broker, error) {
 	b.memory.limit = cfg.MemoryLimit
 	b.running, b.stop = context.WithCancel(context.Background())
 	b.draining, b.drain = context.WithCancel(b.running)
-	b.close = sync.OnceValue(b.closeOnce)
+	b.closeDone = make(chan struct{})
 	if cfg.Replicator != nil {
 		b.cluster = newCluster(b)
 	}
@@ -89,7 +91,15 @@ func (b *Broker) Shutdown(ctx context.Context) error {
 // Close stops the broker. It ends the contexts of running handlers without waiting
 // for them, and requeues what consumers hold without counting an attempt. A durable
 // broker stores everything first. Close may be called again, and concurrently.
-func (b *Broker) Close() error { return b.close() }
+func (b *Broker) Close() error {
+	// Not sync.Once, whose waiters would stop the clock of testing/synctest.
+	if b.closing.CompareAndSwap(false, true) {
+		b.closeErr = b.closeOnce()
+		close(b.closeDone)
+	}
+	<-b.closeDone
+	return b.closeErr
+}
 
 func (b *Broker) closeOnce() error {
 	b.mu.Lock()

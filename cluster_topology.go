@@ -24,10 +24,13 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 		}
 	}
 	view := k.view.Load()
+	s.Up, s.Down = nil, nil
 	for _, n := range k.Nodes() {
-		if _, down := view.down[n.Name]; down {
+		switch _, down := view.down[n.Name]; {
+		case n.Leaving:
+		case down:
 			s.Down = append(s.Down, n.Name)
-		} else {
+		default:
 			s.Up = append(s.Up, n.Name)
 		}
 	}
@@ -39,10 +42,10 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 		return outcome{}, uncertain(err)
 	}
 	k.broker.mu.RLock()
-	defer k.broker.mu.RUnlock()
 	out := outcome{node: k.broker.nodes[r.Index], count: r.Count}
+	k.broker.mu.RUnlock()
 	if out.node == nil && r.Index != 0 && s.ID == 0 {
-		return out, fault("queue or exchange", s.Name, ErrNotFound) // deleted as soon as it was declared
+		return k.change(ctx, s) // what it declared has been deleted already
 	}
 	return out, nil
 }

@@ -3,6 +3,7 @@ package warren
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -97,9 +98,7 @@ type outbox struct {
 const retryDelay = time.Millisecond
 
 // retry has the host follow up soon. It may be called with any lock held.
-func (h *host) retry() { h.retryAfter(retryDelay) }
-
-func (h *host) retryAfter(delay time.Duration) {
+func (h *host) retry() {
 	t := &clock.Timer{Fire: func() {
 		h.outbox.timer.Store(nil)
 		c := newCommit(h.vhost.broker)
@@ -110,7 +109,7 @@ func (h *host) retryAfter(delay time.Duration) {
 		c.free()
 	}}
 	if clk := h.vhost.broker.clock; h.outbox.timer.CompareAndSwap(nil, t) {
-		clk.Set(t, clk.Now()+int64(delay))
+		clk.Set(t, clk.Now()+int64(retryDelay))
 	}
 }
 
@@ -237,7 +236,7 @@ func (c *commit) moveDeadLetters(h *host, fates []fate) {
 func (h *host) setStalled(stalled bool) {
 	b := h.vhost.broker
 	if stalled && !h.outbox.stalled && !b.closed.Load() {
-		b.cfg.Logger.Warn("dead letters wait for a target that is missing or full", "vhost", h.vhost.name, h.kind, h.name)
+		h.log(slog.LevelWarn, "dead letters wait for a target that is missing or full")
 	}
 	if h.outbox.stalled = stalled; !stalled {
 		b.stalled.Delete(h)

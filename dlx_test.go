@@ -227,6 +227,7 @@ func TestALoopOfFullQueuesKeepsMoving(t *testing.T) {
 
 		c := f.consume(work, warren.ConsumerConfig{})
 		assert.Equal(t, []string{"a", "b"}, bodiesOf([]*warren.Delivery{f.next(c), f.next(c)}))
+		f.letReplicasFollow()
 		assert.Zero(t, f.stats(wait).Stuck)
 	})
 }

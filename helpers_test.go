@@ -19,6 +19,8 @@ type backend struct {
 	open func(t *testing.T, dir string, cfg warren.Config) (*warren.Broker, error)
 	// persistent says that messages survive fixture.reopen.
 	persistent bool
+	// clustered says that each queue is replicated by itself, and that effects on others follow a moment later.
+	clustered bool
 }
 
 var (
@@ -29,7 +31,7 @@ var (
 		return warren.Open(t.Context(), dir, cfg)
 	}}
 	// backends are those that must all behave alike.
-	backends = []backend{inMemory, onDisk}
+	backends = []backend{inMemory, onDisk, onMember, onOutsider}
 )
 
 // everywhere runs a test on each backend, in fake time.
@@ -42,6 +44,16 @@ func everywhereWith(t *testing.T, cfg warren.Config, test func(*testing.T, *fixt
 	t.Helper()
 	for _, on := range backends {
 		t.Run(on.name, func(t *testing.T) { on.run(t, cfg, test) })
+	}
+}
+
+// onOneNode is everywhere, for what a cluster does differently.
+func onOneNode(t *testing.T, test func(*testing.T, *fixture)) {
+	t.Helper()
+	for _, on := range backends {
+		if !on.clustered {
+			t.Run(on.name, func(t *testing.T) { on.run(t, warren.Config{}, test) })
+		}
 	}
 }
 
@@ -98,6 +110,13 @@ func (f *fixture) reopen() {
 func (f *fixture) pass(d time.Duration) {
 	time.Sleep(d)
 	synctest.Wait()
+}
+
+// letReplicasFollow waits for the effects that a single broker has before its calls return.
+func (f *fixture) letReplicasFollow() {
+	if f.on.clustered {
+		synctest.Wait()
+	}
 }
 
 func (f *fixture) queue(name string, cfg warren.QueueConfig) *warren.Queue {

@@ -3,6 +3,7 @@ package warren
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
@@ -185,10 +186,17 @@ func (h *host) release() (more bool) {
 	}
 	if fx.Err != nil && !h.failed {
 		h.failed = true
-		b.cfg.Logger.Error("cannot read messages", "vhost", h.vhost.name, h.kind, h.name, "error", fx.Err)
+		h.log(slog.LevelError, "cannot read messages", slog.Any("error", fx.Err))
 		h.wakeAll()
 	}
 	return fx.Dying || fx.Unused
+}
+
+// log may be called with locks held, even if the logger publishes to this broker.
+func (h *host) log(level slog.Level, message string, attrs ...slog.Attr) {
+	b := h.vhost.broker
+	attrs = append([]slog.Attr{slog.String("vhost", h.vhost.name), slog.String(h.kind, h.name)}, attrs...)
+	b.spawn(func() { b.cfg.Logger.LogAttrs(b.running, level, message, attrs...) })
 }
 
 func (h *host) wakeAll() {
@@ -277,7 +285,7 @@ func (h *host) peek(ctx context.Context, limit machine.Limit) (found []machine.D
 // fetch appends the deliveries assigned to a consumer after those it has fetched.
 func (h *host) fetch(dst []machine.Delivery, c *Consumer, limit machine.Limit) ([]machine.Delivery, error) {
 	if c.feed != nil {
-		return c.feed.fetch(dst, c.fetched, limit)
+		return c.feed.fetch(dst, limit)
 	}
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -68,13 +68,13 @@ func (d *disk) recover(ctx context.Context) error {
 		if err := ctx.Err(); err != nil {
 			return err
 		}
+		if r.cluster != nil { // whose checkpoints have no records
+			return invalid("it holds the data of a broker that is not in a cluster")
+		}
 		return r.replay(record)
 	}
 	if err := d.store.Recover(replay, replay); err != nil {
 		return err
-	}
-	if r.cluster != nil && (len(r.nodes) > len(builtinExchanges) || len(r.describe(false)) > 1) {
-		return invalid("it holds the data of a broker that is not in a cluster")
 	}
 	return r.finish()
 }
@@ -132,7 +132,7 @@ func (r *recovery) replay(record []byte) error {
 // loader returns nil if there is no such host, as after a salvage.
 func (r *recovery) loader(id uint64) machine.Loader {
 	n := r.nodes[id]
-	if n == nil || n.host == nil || n.host.machine == nil {
+	if n == nil || n.host == nil {
 		return nil
 	}
 	if r.loaders[id] == nil {

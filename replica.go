@@ -130,6 +130,9 @@ func (r *replica) ask(ctx context.Context, cmd *machine.Command) (int, error) {
 		return 0, err
 	}
 	response := r.call(&replicated.Request{Commands: []machine.Command{*cmd}}).wait(ctx)
+	if response.Err == nil && (cmd.Kind == machine.Pause || cmd.Kind == machine.Resume) {
+		r.notePaused(cmd.Kind == machine.Pause)
+	}
 	return response.Count, response.Err
 }
 

@@ -6,18 +6,13 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/replicated"
 )
 
-const (
-	// maxRequest is about the most bytes of messages in one request to a group.
-	maxRequest = 1 << 20
-	// blockedPause is how long a publisher waits before it tries a full replicated queue again.
-	blockedPause = 10 * time.Millisecond
-)
+// maxRequest is about the most bytes of messages in one request to a group.
+const maxRequest = 1 << 20
 
 // A part is the items of a commit that go to one host.
 type part struct {
@@ -145,7 +140,7 @@ func (c *commit) sendAndWait(ctx context.Context, f *flight, p part) {
 		}
 		blocked := f.note(p.host, taken, p.host.replica.call(request).wait(ctx))
 		if rest = slices.Concat(blocked, untaken); len(blocked) > 0 {
-			if err := c.broker.pauseForRoom(ctx); err != nil {
+			if err := p.host.replica.awaitVacancy(ctx, need(c.items[blocked[0]:][:1])); err != nil {
 				f.fail(rest, err)
 				return
 			}
@@ -153,10 +148,12 @@ func (c *commit) sendAndWait(ctx context.Context, f *flight, p part) {
 	}
 }
 
-func (b *Broker) pauseForRoom(ctx context.Context) error {
-	paused := make(chan struct{})
-	defer time.AfterFunc(blockedPause, func() { close(paused) }).Stop()
-	return roomError(b.wait(ctx, paused))
+func need(items []item) machine.Limit {
+	need := machine.Limit{Count: len(items)}
+	for i := range items {
+		need.Bytes += int(items[i].Size)
+	}
+	return need
 }
 
 // replicateAtomically applies a transaction, which must lie within one group.
@@ -190,7 +187,7 @@ func (c *commit) replicateAtomically(ctx context.Context) error {
 		case !r.Blocked:
 			return fullError{h}
 		}
-		if err := c.broker.pauseForRoom(ctx); err != nil {
+		if err := h.replica.awaitVacancy(ctx, need(c.items)); err != nil {
 			return err
 		}
 	}

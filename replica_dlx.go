@@ -3,6 +3,8 @@ package warren
 import (
 	"cmp"
 	"context"
+	"errors"
+	"slices"
 	"time"
 
 	"github.com/warren/warren/internal/backlog"
@@ -10,7 +12,7 @@ import (
 	"github.com/warren/warren/internal/replicated"
 )
 
-// probeInterval is how often a leader tries a target that was full or down, which cannot tell it of a change.
+// probeInterval is how often a leader tries again a target that stays full or down.
 const probeInterval = 500 * time.Millisecond
 
 // follow starts to carry out a leader's effects, which wait for other groups. It needs the host's lock.
@@ -77,17 +79,29 @@ func (r *replica) forward(ctx context.Context, letters []backlog.Entry, probe bo
 	if len(done) > 0 {
 		request.Commands = append(request.Commands, machine.Command{Kind: machine.DeadDone, Settlements: done})
 	}
-	if stalled && !probe {
+	if stalled && (!probe || len(done) > 0) {
 		request.Commands = append(request.Commands, machine.Command{Kind: machine.DeadStalled})
 	}
 	if len(request.Commands) > 0 {
 		r.call(&request).wait(ctx) // if it fails, the letters are offered again
 	}
+	if refused && !resume {
+		c.awaitTarget(ctx, f)
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.setStalled(stalled && !resume)
-	if h.outbox.busy, h.outbox.due = false, h.outbox.due || resume; refused && !resume {
-		h.retryAfter(probeInterval)
+	h.outbox.busy, h.outbox.due = false, h.outbox.due || refused
+}
+
+// awaitTarget waits a while for room in the first target that refused a dead letter.
+func (c *commit) awaitTarget(ctx context.Context, f *flight) {
+	ctx, cancel := context.WithTimeout(ctx, probeInterval)
+	defer cancel()
+	i := slices.IndexFunc(f.items, func(it flightItem) bool { return it.err != nil })
+	full, ok := errors.AsType[fullError](f.items[i].err)
+	if !ok || full.host.replica.awaitVacancy(ctx, need(c.items[i:][:1])) != nil {
+		<-ctx.Done()
 	}
 }
 

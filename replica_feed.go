@@ -5,7 +5,6 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
-	"slices"
 	"sync"
 
 	"github.com/warren/warren/internal/machine"
@@ -24,12 +23,8 @@ type feed struct {
 	mu       sync.Mutex
 	barriers int    // commands on their way that may take deliveries back
 	index    uint64 // of the last such command
-	polled   answer // from another node, not yet taken
-	stopPoll context.CancelFunc
+	poller
 }
-
-// pollLimit bounds what one poll brings.
-var pollLimit = machine.Limit{Count: readAhead, Bytes: 4 << 20}
 
 // newFeed needs the host's lock.
 func (r *replica) newFeed(c *Consumer) *feed {
@@ -81,22 +76,19 @@ func (f *feed) send(cmd *machine.Command, awaited bool, done func(*replicated.Re
 	f.barriers++
 	f.dropPoll()
 	f.mu.Unlock()
+	id, after, leaving := f.id, f.fetched(), f.consumer.left || f.consumer.canceled
 	return f.replica.request(request, awaited, func(r *replicated.Response) {
 		f.mu.Lock()
 		f.barriers, f.index = f.barriers-1, max(f.index, r.Index)
+		if f.barriers == 0 && r.Err == nil && !leaving && !f.replica.isLocal() {
+			f.poll(id, after)
+		}
 		f.mu.Unlock()
 		if done != nil {
 			done(r)
 		}
 		f.consumer.wake()
 	})
-}
-
-func (f *feed) dropPoll() {
-	if f.polled = (answer{}); f.stopPoll != nil {
-		f.stopPoll()
-		f.stopPoll = nil
-	}
 }
 
 // ask lets go of the consumer's lock while it waits.
@@ -136,9 +128,9 @@ func (f *feed) resubscribe() {
 }
 
 // fetch is host.fetch. If it finds nothing, the consumer is woken when it should look again.
-func (f *feed) fetch(dst []machine.Delivery, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
+func (f *feed) fetch(dst []machine.Delivery, limit machine.Limit) ([]machine.Delivery, error) {
 	first := len(dst)
-	dst, err := f.take(dst, max(after, f.base)-f.base, limit)
+	dst, err := f.take(dst, limit)
 	if errors.Is(err, machine.ErrNoConsumer) {
 		f.resubscribe()
 		return dst, nil
@@ -149,61 +141,38 @@ func (f *feed) fetch(dst []machine.Delivery, after uint64, limit machine.Limit) 
 	return dst, err
 }
 
-func (f *feed) take(dst []machine.Delivery, after uint64, limit machine.Limit) ([]machine.Delivery, error) {
+// fetched returns the last tag that the consumer has fetched, as the group knows it.
+func (f *feed) fetched() uint64 { return max(f.consumer.fetched, f.base) - f.base }
+
+func (f *feed) take(dst []machine.Delivery, limit machine.Limit) ([]machine.Delivery, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.barriers > 0 {
 		return dst, nil
 	}
-	q, polled := query{kind: queryPoll, index: f.index, consumer: f.id, after: after, limit: limit}, &f.polled
-	for len(polled.deliveries) > 0 && polled.deliveries[0].Tag <= after {
-		polled.deliveries = polled.deliveries[1:]
+	if len(f.polled) > 0 {
+		return f.takePolled(dst, limit), nil
 	}
-	if len(polled.deliveries) == 0 {
-		if err := polled.err; err != nil {
-			polled.err = nil
-			return dst, err
-		}
-		if a := f.replica.answerHere(&q, dst); a.given {
-			if f.dropPoll(); a.err != nil {
-				return dst, f.replica.explain(a.err, true)
-			}
-			return a.deliveries, nil
-		}
+	if err := f.pollErr; err != nil {
+		f.pollErr = nil
+		return dst, err
 	}
-	for ; len(polled.deliveries) > 0 && limit.Count > 0 && limit.Bytes > 0; polled.deliveries = polled.deliveries[1:] {
-		d := polled.deliveries[0]
-		dst, q.after = append(dst, d), d.Tag
-		limit.Count, limit.Bytes = limit.Count-1, limit.Bytes-len(d.Data)
+	a := f.replica.answerHere(&query{kind: queryFetch, index: f.index, consumer: f.id, after: f.fetched(), limit: limit}, dst)
+	if !a.given {
+		f.poll(f.id, f.fetched())
+		return dst, nil
 	}
-	if len(polled.deliveries) == 0 && f.stopPoll == nil && !f.consumer.cfg.OnDemand {
-		f.poll(q)
+	if f.dropPoll(); a.err != nil {
+		return dst, f.replica.explain(a.err, true)
 	}
-	return dst, nil
-}
-
-// poll needs f.mu.
-func (f *feed) poll(q query) {
-	b := f.replica.cluster.broker
-	ctx, cancel := context.WithCancel(b.running)
-	f.polled, f.stopPoll, q.limit = answer{}, cancel, pollLimit
-	b.spawn(func() {
-		defer cancel()
-		a := f.replica.query(ctx, &q)
-		f.mu.Lock()
-		if ctx.Err() == nil {
-			f.polled, f.stopPoll = a, nil
-		}
-		f.mu.Unlock()
-		f.consumer.wake()
-	})
+	return a.deliveries, nil
 }
 
 // collect brings all that a consumer has pulled within reach of fetch. It lets go of the consumer's lock while it waits.
 func (f *feed) collect(ctx context.Context) error {
 	c := f.consumer
 	f.mu.Lock()
-	q := query{kind: queryFetch, index: f.index, consumer: f.id, after: max(c.fetched, f.base) - f.base}
+	q := query{kind: queryFetch, index: f.index, consumer: f.id, after: f.fetched()}
 	f.mu.Unlock()
 	q.limit = machine.Limit{Count: math.MaxInt, Bytes: maxPeekBytes}
 	c.mu.Unlock()
@@ -213,7 +182,8 @@ func (f *feed) collect(ctx context.Context) error {
 	}
 	if a.err == nil {
 		f.mu.Lock()
-		f.polled.deliveries = slices.Clip(a.deliveries)
+		f.dropPoll()
+		f.keep(a.deliveries)
 		f.mu.Unlock()
 	} else if !errors.Is(a.err, machine.ErrNoConsumer) {
 		return a.err

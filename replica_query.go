@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/codec"
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/replicated"
@@ -19,6 +20,7 @@ type query struct {
 	group, index    uint64
 	consumer, after uint64
 	limit           machine.Limit
+	paused          bool // as far as the asker knows
 }
 
 type queryKind uint8
@@ -27,7 +29,8 @@ const (
 	queryStats queryKind = 1 + iota
 	queryPeek
 	queryFetch
-	queryPoll // a fetch that waits for a delivery
+	queryPoll // a fetch that waits for a delivery, or a change of paused
+	queryRoom // waits until messages of the size of limit would not have to
 )
 
 const (
@@ -44,6 +47,7 @@ func (q *query) code(c *codec.Codec) {
 	}
 	codec.Int(c, &q.limit.Count)
 	codec.Int(c, &q.limit.Bytes)
+	c.Bool(&q.paused)
 }
 
 type answer struct {
@@ -51,10 +55,14 @@ type answer struct {
 	err        error
 	deliveries []machine.Delivery
 	stats      *machine.Stats
+	paused     bool
+	verdict    machine.Verdict
 }
 
 func (a *answer) code(c *codec.Codec) {
 	c.Bool(&a.given)
+	c.Bool(&a.paused)
+	codec.Int(c, &a.verdict)
 	knownErrors.Code(c, &a.err)
 	for i := range codec.Resize(c, &a.deliveries) {
 		a.deliveries[i].Code(c)
@@ -70,12 +78,15 @@ func (r *replica) answer(q *query, dst []machine.Delivery) answer {
 	if l == nil || l.loading || l.Index < q.index || l.Machine == nil && !l.Sealed {
 		return answer{deliveries: dst}
 	}
-	a := answer{given: true, deliveries: dst}
+	a := answer{given: true, deliveries: dst, paused: r.host.paused.Load()}
 	switch {
 	case l.Sealed:
 		a.err = replicated.ErrSealed
 	case q.kind == queryStats:
 		a.stats = new(l.Machine.Stats())
+	case q.kind == queryRoom:
+		ahead := backlog.Tally{Count: int64(q.limit.Count - 1), Bytes: int64(q.limit.Bytes)}
+		a.verdict = l.Machine.Admit(r.cluster.broker.clock.Now(), &machine.Message{}, ahead)
 	case q.kind == queryPeek:
 		a.deliveries, a.err = l.Machine.Peek(r.cluster.broker.clock.Now(), q.limit)
 	default:
@@ -110,14 +121,36 @@ func (k clusterHost) Handle(ctx context.Context, _ quorum.Node, request []byte) 
 	return c.Buf, nil
 }
 
+// waitsAfter reports whether q is to be held until there is a better answer than a.
+func (q *query) waitsAfter(a *answer) bool {
+	switch {
+	case !a.given:
+		return true
+	case a.err != nil:
+		return false
+	case q.kind == queryPoll:
+		return len(a.deliveries) == 0 && a.paused == q.paused
+	}
+	return a.verdict != machine.Accept
+}
+
+// awaitVacancy returns when so many messages may fit, or after a while.
+func (r *replica) awaitVacancy(ctx context.Context, need machine.Limit) error {
+	err := r.query(ctx, &query{kind: queryRoom, index: r.index(), limit: need}).err
+	if err != nil && ctx.Err() != nil {
+		return roomError(ctx.Err())
+	}
+	return err
+}
+
 func (r *replica) serve(ctx context.Context, q *query) answer {
 	var timeout <-chan time.Time
 	for {
 		r.host.mu.Lock()
 		a := r.answer(q, nil)
 		var change chan struct{}
-		if r.local != nil && (!a.given || q.kind == queryPoll && a.err == nil && len(a.deliveries) == 0) {
-			change = r.watch(a.given, q.consumer)
+		if r.local != nil && q.waitsAfter(&a) {
+			change = r.watch(a.given && q.kind == queryPoll, q.consumer)
 		}
 		if r.host.release(); change == nil {
 			return a
@@ -169,7 +202,7 @@ func (r *replica) query(ctx context.Context, q *query) answer {
 	q.group = r.host.id
 	for try := 0; ; try++ {
 		var a answer
-		if q.kind != queryPoll {
+		if q.kind != queryPoll && q.kind != queryRoom {
 			a = r.answerHere(q, nil)
 		}
 		if !a.given {

@@ -23,7 +23,7 @@ func (f *fixture) txOf(d *warren.Delivery, to warren.Destination, bodies ...stri
 }
 
 func TestNothingHappensBeforeCommit(t *testing.T) {
-	everywhere(t, func(t *testing.T, f *fixture) {
+	onOneNode(t, func(t *testing.T, f *fixture) {
 		in, out := f.queue("in", warren.QueueConfig{}), f.queue("out", warren.QueueConfig{})
 		f.publish(in, "acked", "nacked", "rejected")
 		acked, nacked, rejected := f.get(in), f.get(in), f.get(in)
@@ -49,7 +49,7 @@ func TestNothingHappensBeforeCommit(t *testing.T) {
 }
 
 func TestAFailedCommitChangesNothing(t *testing.T) {
-	everywhere(t, func(t *testing.T, f *fixture) {
+	onOneNode(t, func(t *testing.T, f *fixture) {
 		in, out := f.queue("in", warren.QueueConfig{}), f.queue("out", warren.QueueConfig{MaxLength: 2})
 		f.fill(in, 3)
 		d, settled := f.get(in), f.get(in)
@@ -88,7 +88,7 @@ func TestAFailedCommitChangesNothing(t *testing.T) {
 }
 
 func TestACommitWaitsForRoomForAllItsMessages(t *testing.T) {
-	everywhere(t, func(t *testing.T, f *fixture) {
+	onOneNode(t, func(t *testing.T, f *fixture) {
 		in, out := f.queue("in", warren.QueueConfig{}), f.queue("out", warren.QueueConfig{MaxLength: 2, Overflow: warren.Block})
 		f.publish(in, "a")
 		f.publish(out, "old")

@@ -34,6 +34,8 @@ type State struct {
 	Sealed   bool
 	Owners   map[uint64]Owner // of the consumers
 	revision uint64
+	unused   bool // it is to be sealed
+	stalled  bool // the last word on its dead letters was that some cannot leave
 	sources  map[uint64]*receipts
 	pruneAt  int
 }
@@ -60,8 +62,17 @@ func (s *State) Apply(r *Request, now int64, from Owner) (out Response) {
 	for i := range r.Commands {
 		out.Result = s.command(&r.Commands[i], now, from)
 	}
-	s.Sealed = s.Sealed || s.Effects.Unused
+	if s.unused = s.unused || s.Effects.Unused; s.unused {
+		s.sealIfUnused()
+	}
 	return out
+}
+
+// sealIfUnused lets dead letters leave first, if they can. A consumer that comes meanwhile keeps the queue.
+func (s *State) sealIfUnused() {
+	stats := s.Machine.Stats()
+	s.Effects.Unused, s.unused = false, stats.Consumers == 0
+	s.Sealed = s.Sealed || s.unused && (stats.Dead.Count == 0 || s.stalled)
 }
 
 func (s *State) configure(r *Request, now int64) {
@@ -145,6 +156,8 @@ func (s *State) command(cmd *machine.Command, now int64, from Owner) machine.Res
 	case machine.Close, machine.Interrupt, machine.Abandon:
 		delete(s.Owners, cmd.Consumer)
 		s.Effects.Woken = append(s.Effects.Woken, cmd.Consumer) // it may not know
+	case machine.DeadDone, machine.DeadStalled:
+		s.stalled = cmd.Kind == machine.DeadStalled
 	case machine.Delete:
 		s.Sealed = true
 	}
@@ -159,6 +172,8 @@ func (s *State) Code(c *codec.Codec) {
 	codec.Int(c, &s.pruneAt)
 	s.Config.Code(c)
 	c.Bool(&s.Sealed)
+	c.Bool(&s.unused)
+	c.Bool(&s.stalled)
 	codeMap(c, &s.Owners, func(o *Owner) {
 		c.String(&o.Node)
 		codec.Int(c, &o.Incarnation)
