@@ -44,7 +44,7 @@ func (o ours) manyQueues(n int) measure {
 	}
 }
 
-// A site is where things come and go: among a thousand bound queues, one of which has a thousand consumers.
+// A site is where things come and go: among many bound queues, and one with as many consumers.
 type site struct {
 	*trial
 	ours
@@ -53,16 +53,16 @@ type site struct {
 	busy     *warren.Queue
 }
 
-func (o ours) churn(cycle func(s *site, name string)) measure {
+func (o ours) churn(n int, cycle func(s *site, name string)) measure {
 	return func(t *trial) float64 {
 		s := &site{trial: t, ours: o, vhost: o.start(t)}
 		s.exchange, s.busy = must(s.vhost.Exchange("amq.topic")), must(s.vhost.DeclareQueue(t.ctx, "busy", o.queue))
-		t.share(t.scaled(1000), func(i int) {
+		t.share(t.scaled(n/2), func(i int) {
 			q := must(s.vhost.DeclareQueue(t.ctx, fmt.Sprint("standing.", i), o.queue))
 			check(s.exchange.Bind(t.ctx, q, warren.Binding{Key: q.Name()}))
 			must(s.busy.Consume(t.ctx, warren.ConsumerConfig{}))
 		})
-		return t.cycles(2000, func(_ int, name string) { cycle(s, name) })
+		return t.cycles(n, func(_ int, name string) { cycle(s, name) })
 	}
 }
 
@@ -85,15 +85,17 @@ func churnBinding(s *site, name string) {
 	check(s.exchange.Unbind(s.ctx, s.busy, warren.Binding{Key: name + ".#"}))
 }
 
-// churnJetStream spares JetStream the standing crowd.
-func churnJetStream(durable bool, cycle func(*trial, jetstream.JetStream, jetstream.StreamConfig)) measure {
+// churn spares JetStream the standing crowd.
+func (j jetStream) churn(durable bool, cycle func(*trial, jetstream.JetStream, jetstream.StreamConfig)) measure {
 	return func(t *trial) float64 {
-		js, storage := jetStream{}.start(t)(), jetstream.MemoryStorage
-		if durable {
-			storage = jetstream.FileStorage
-		}
-		must(js.CreateStream(t.ctx, jetstream.StreamConfig{Name: "busy", Storage: storage}))
-		return t.cycles(200, func(_ int, name string) { cycle(t, js, jetstream.StreamConfig{Name: name, Storage: storage}) })
+		js, cfg := j.start(t)(), j.stream(durable)
+		cfg.Name = "busy"
+		must(js.CreateStream(t.ctx, cfg))
+		return t.cycles(100, func(_ int, name string) {
+			cfg := cfg
+			cfg.Name = name
+			cycle(t, js, cfg)
+		})
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"time"
 
 	"github.com/warren/warren"
 )
@@ -35,7 +36,7 @@ func init() {
 				name: fmt.Sprint(r.kind, ": publish, 100,000 bindings"), unit: seconds, ratio: 1.0 / 3,
 				ours: r.publish(100_000), peers: []peer{{"10 bindings", r.publish(10)}},
 			},
-			row{name: fmt.Sprint(r.kind, ": its allocations"), unit: allocations, ours: r.allocations, limit: 0.005, once: true},
+			row{name: fmt.Sprint(r.kind, ": its allocations"), unit: allocations, ours: r.allocations, limit: 0.001, once: true},
 			row{
 				name: fmt.Sprint(r.kind, ": bind, 100,000 bindings"), unit: seconds, ratio: 1.0 / 3,
 				ours: r.bind(100_000), peers: []peer{{"1,000 bindings", r.bind(1000)}},
@@ -93,16 +94,22 @@ func (r routing) publish(bindings int) measure {
 	}
 }
 
+// allocations publishes duplicates, which are routed like any message but take no room in the queue.
 func (r routing) allocations(t *trial) float64 {
-	const calls = 10_000
-	x, _, messages := r.bound(t, 100_000)
+	calls := t.scaled(100_000)
+	x, q, messages := r.bound(t, 100_000)
+	must(q.Vhost().EnsureQueue(t.ctx, q.Name(), warren.QueueConfig{Deduplication: warren.Deduplication{Window: time.Hour}}))
+	for i := range messages {
+		messages[i].ID = "same"
+	}
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	for i := range calls {
 		check(x.Publish(t.ctx, messages[i%len(messages)]))
 	}
 	runtime.ReadMemStats(&after)
-	return float64(after.Mallocs-before.Mallocs) / calls
+	expect("duplicates", must(q.Stats(t.ctx)).Duplicates, int64(calls-1))
+	return float64(after.Mallocs-before.Mallocs) / float64(calls)
 }
 
 // bind measures a Bind with its Unbind, which keeps the number steady.

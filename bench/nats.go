@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"net"
+	"net/url"
 	"strconv"
 	"sync"
 	"time"
@@ -16,9 +18,7 @@ import (
 // inFlight is how many publishes JetStream may leave unconfirmed.
 const inFlight = 1000
 
-// startNATS embeds a server and returns a maker of connections that use
-// no socket. If shared, it makes only one, which saves the server some hand-overs.
-func startNATS(t *trial, opts *server.Options, shared bool) func() *nats.Conn {
+func embedNATS(t *trial, opts *server.Options) *server.Server {
 	opts.DontListen, opts.NoLog, opts.NoSigs = true, true, true
 	opts.MaxPending, opts.MaxPayload = 1<<30, 16<<20 // a consumer that lags is not cut off
 	s := must(server.NewServer(opts))
@@ -27,6 +27,16 @@ func startNATS(t *trial, opts *server.Options, shared bool) func() *nats.Conn {
 	if !s.ReadyForConnections(time.Minute) {
 		check(errors.New("the NATS server did not start"))
 	}
+	return s
+}
+
+// startNATS embeds a server and returns a maker of connections.
+func startNATS(t *trial, opts *server.Options, shared bool) func() *nats.Conn {
+	return connections(t, embedNATS(t, opts), shared)
+}
+
+// connections makes ones that use no socket. If shared, it makes only one, which saves the server some hand-overs.
+func connections(t *trial, s *server.Server, shared bool) func() *nats.Conn {
 	connect := func() *nats.Conn {
 		nc := must(nats.Connect("", nats.InProcessServer(s),
 			nats.ErrorHandler(func(_ *nats.Conn, _ *nats.Subscription, err error) { t.fail(err) })))
@@ -80,15 +90,60 @@ func natsEcho(t *trial) func([]byte) []byte {
 // jetStream is a way to set JetStream up.
 type jetStream struct {
 	syncAlways bool
+	replicas   int // each on its own server, joined over loopback
 	oneConn    bool
 	oneStream  bool // the queues are filtered consumers of one stream, not a stream each
 }
 
-func (j jetStream) start(t *trial) func() jetstream.JetStream {
-	connect := startNATS(t, &server.Options{
+func (j jetStream) options(t *trial) *server.Options {
+	return &server.Options{
 		JetStream: true, StoreDir: t.tempDir(), SyncAlways: j.syncAlways,
 		JetStreamMaxMemory: 8 << 30, JetStreamMaxStore: 64 << 30,
-	}, j.oneConn)
+	}
+}
+
+// cluster returns the leader, once it can place a stream on every server.
+func (j jetStream) cluster(t *trial) (leader *server.Server) {
+	var routes []*url.URL
+	var listeners []net.Listener
+	for range j.replicas {
+		l := must(net.Listen("tcp", "127.0.0.1:0")) // holds a port, since the server takes no listener
+		listeners, routes = append(listeners, l), append(routes, &url.URL{Scheme: "nats", Host: l.Addr().String()})
+	}
+	var servers []*server.Server
+	for i, l := range listeners {
+		opts := j.options(t)
+		opts.ServerName, opts.Routes = fmt.Sprint("n", i), routes
+		opts.Cluster = server.ClusterOpts{Name: "bench", Host: "127.0.0.1", Port: must(strconv.Atoi(routes[i].Port()))}
+		check(l.Close())
+		servers = append(servers, embedNATS(t, opts))
+	}
+	t.await(j.replicas, func() int {
+		for _, leader = range servers {
+			if leader.JetStreamIsLeader() {
+				return len(leader.JetStreamClusterPeers())
+			}
+		}
+		return 0
+	})
+	return leader
+}
+
+func (j jetStream) stream(durable bool) jetstream.StreamConfig {
+	cfg := jetstream.StreamConfig{Storage: jetstream.MemoryStorage, Replicas: j.replicas}
+	if durable {
+		cfg.Storage = jetstream.FileStorage
+	}
+	return cfg
+}
+
+func (j jetStream) start(t *trial) func() jetstream.JetStream {
+	var connect func() *nats.Conn
+	if j.replicas > 1 {
+		connect = connections(t, j.cluster(t), j.oneConn)
+	} else {
+		connect = startNATS(t, j.options(t), j.oneConn)
+	}
 	return func() jetstream.JetStream {
 		return must(jetstream.New(connect(), jetstream.WithPublishAsyncMaxPending(2*inFlight),
 			jetstream.WithPublishAsyncErrHandler(func(_ jetstream.JetStream, _ *nats.Msg, err error) { t.fail(err) })))
@@ -98,10 +153,8 @@ func (j jetStream) start(t *trial) func() jetstream.JetStream {
 func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
 	connect := j.start(t)
 	js, subjects := connect(), numbered("q.", s.queues)
-	config := jetstream.StreamConfig{Storage: jetstream.MemoryStorage, Retention: jetstream.WorkQueuePolicy}
-	if s.durable {
-		config.Storage = jetstream.FileStorage
-	}
+	config := j.stream(s.durable)
+	config.Retention = jetstream.WorkQueuePolicy
 	if s.fanout { // stores each message once
 		config.Retention = jetstream.InterestPolicy
 	}

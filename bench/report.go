@@ -55,7 +55,7 @@ func (u unit) format(v float64) string {
 	case u == times:
 		return fmt.Sprintf("%.2f×", v)
 	case u == allocations:
-		return fmt.Sprintf("%.2f allocs", v)
+		return fmt.Sprintf("%.3f allocs", v)
 	case u == byteCount && v >= 1<<20:
 		return fmt.Sprintf("%.1f MiB", v/(1<<20))
 	case u == byteCount:

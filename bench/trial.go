@@ -9,6 +9,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/warren/warren"
 )
 
 // patience is how long a trial may take beyond its set length, at scale 1.
@@ -21,6 +23,7 @@ type trial struct {
 	fail     context.CancelCauseFunc
 	running  sync.WaitGroup
 	cleanups []func()
+	brokers  []*warren.Broker
 }
 
 type failure struct{ cause error }

@@ -4,9 +4,11 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net"
 	"time"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/quorum/raft"
 )
 
 // A home starts a broker that ends with the trial.
@@ -18,9 +20,28 @@ func onDisk(t *trial) *warren.Broker {
 	return t.own(warren.Open(t.ctx, t.tempDir(), warren.Config{}))
 }
 
+// inCluster starts three durable nodes on loopback ports, and returns the first.
+func inCluster(t *trial) *warren.Broker {
+	names, peers := numbered("n", 3), map[string]string{}
+	listeners, nodes := make([]net.Listener, len(names)), make([]*warren.Broker, len(names))
+	for i, name := range names {
+		listeners[i] = must(net.Listen("tcp", "127.0.0.1:0"))
+		peers[name] = listeners[i].Addr().String()
+	}
+	for i, name := range names {
+		replicator := must(raft.New(raft.Config{Node: name, Peers: peers, Dir: t.tempDir(), Listener: listeners[i]}))
+		nodes[i] = t.own(warren.Open(t.ctx, t.tempDir(), warren.Config{Replicator: replicator}))
+	}
+	for _, b := range nodes {
+		check(b.Cluster().Sync(t.ctx))
+	}
+	return nodes[0]
+}
+
 func (t *trial) own(b *warren.Broker, err error) *warren.Broker {
 	check(err)
 	t.cleanup(func() { _ = b.Close() })
+	t.brokers = append(t.brokers, b)
 	return b
 }
 
@@ -31,19 +52,16 @@ type ours struct {
 	stream bool // streams, each with one group, take the place of queues
 }
 
-func (o ours) broker(t *trial) *warren.Broker {
+func (o ours) start(t *trial) *warren.Vhost {
 	if o.home == nil {
-		return inMemory(t)
+		o.home = inMemory
 	}
-	return o.home(t)
+	return o.home(t).DefaultVhost()
 }
-
-func (o ours) start(t *trial) *warren.Vhost { return o.broker(t).DefaultVhost() }
 
 // open is a system.
 func (o ours) open(t *trial, s shape, got []tally) func() producer {
-	b := o.broker(t)
-	v, messages := b.DefaultVhost(), make([]warren.Message, s.queues)
+	v, messages := o.start(t), make([]warren.Message, s.queues)
 	x := must(v.DeclareExchange(t.ctx, "x", warren.ExchangeConfig{Kind: s.exchangeKind()}))
 	var q *warren.Queue
 	for i, name := range numbered("q", s.queues) {
@@ -87,7 +105,7 @@ func (o ours) open(t *trial, s shape, got []tally) func() producer {
 			},
 			flush: func() {
 				if p.flush(); s.backlog {
-					release(t, b, q, s, sent)
+					release(t, q, s, sent)
 				}
 			},
 		}
@@ -98,7 +116,7 @@ func (o ours) open(t *trial, s shape, got []tally) func() producer {
 func someWait() time.Duration { return time.Hour + rand.N(time.Hour) }
 
 // release lets a backlog go.
-func release(t *trial, b *warren.Broker, q *warren.Queue, s shape, sent int) {
+func release(t *trial, q *warren.Queue, s shape, sent int) {
 	if s.path != expired {
 		check(q.Resume(t.ctx))
 	}
@@ -106,7 +124,9 @@ func release(t *trial, b *warren.Broker, q *warren.Queue, s shape, sent int) {
 		t.await(sent, func() int { return must(q.Stats(t.ctx)).Delayed })
 	}
 	if s.path == expired || s.path == delayed || s.path == retried {
-		b.Advance(2 * time.Hour)
+		for _, b := range t.brokers {
+			b.Advance(2 * time.Hour)
+		}
 	}
 }
 

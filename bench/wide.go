@@ -45,23 +45,26 @@ type survey struct {
 	durable bool
 	lacks   func(shape) bool
 	peer    func(shape) []peer
-	// To save time, the numbers of messages are divided by shorter. With tenth, a million
-	// waiting, 10,000 consumers and 100,000 queues are the larger size, not the usual one.
-	shorter int
-	tenth   bool
+	// To save time, the numbers of messages are divided by shorter, and of queues that come and go by fewer.
+	// With tenth, a million waiting, 10,000 consumers and 100,000 queues are the larger size, not the usual one.
+	shorter, fewer int
+	tenth          bool
 }
 
 func init() {
-	memory := survey{suite: "wide-memory", peer: jetStreamPeer("JetStream")}
-	memory.inGo(ours{})
-	durable := survey{suite: "wide-durable", durable: true, tenth: true, peer: jetStreamPeer("JetStream on file, no sync")}
-	durable.inGo(ours{home: onDisk})
-	stream := durable
-	stream.suite, stream.lacks, stream.open = "wide-stream", notForStreams, ours{home: onDisk, stream: true}.open
-	stream.addFeatures()
+	survey{suite: "wide-memory"}.inGo(ours{}, jetStream{}, "JetStream")
+	const onFile = "JetStream on file, no sync"
+	survey{suite: "wide-durable", durable: true, tenth: true}.inGo(ours{home: onDisk}, jetStream{}, onFile)
+	survey{suite: "wide-quorum", durable: true, tenth: true, shorter: 4, fewer: 20}.
+		inGo(ours{home: inCluster}, jetStream{replicas: 3}, "JetStream, 3 replicas, no sync")
+	survey{
+		suite: "wide-stream", durable: true, tenth: true, lacks: notForStreams,
+		open: ours{home: onDisk, stream: true}.open, peer: jetStream{}.features(onFile),
+	}.addFeatures()
 
 	overAMQP("wide-amqp-memory", amqpBroker{home: inMemory, queueType: "classic"}, false)
 	overAMQP("wide-amqp-durable", amqpBroker{home: onDisk, queueType: "classic"}, true)
+	overAMQP("wide-amqp-quorum", amqpBroker{home: inCluster, queueType: "quorum"}, true)
 	overAMQP("wide-amqp-stream", amqpBroker{home: onDisk, queueType: "stream"}, true)
 }
 
@@ -97,23 +100,23 @@ func (v survey) addFeatures() {
 	}
 }
 
-func (v survey) inGo(o ours) {
-	v.open = o.open
+func (v survey) inGo(o ours, j jetStream, name string) {
+	v.open, v.peer = o.open, j.features(name)
 	v.addFeatures()
-	queues, name := v.large(100_000), v.peer(shape{})[0].name
+	queues, cycles := v.large(100_000)/max(v.fewer, 1), 2000/max(v.fewer, 1)
 	v.add(fmt.Sprint(queues, " queues"), o.manyQueues(queues))
-	v.add("churn of queues", o.churn(churnQueue), peer{name, churnJetStream(v.durable, churnStream)})
-	v.add("churn of consumers", o.churn(churnConsumer), peer{name, churnJetStream(v.durable, churnJetStreamConsumer)})
-	v.add("churn of bindings", o.churn(churnBinding))
+	v.add("churn of queues", o.churn(cycles, churnQueue), peer{name, j.churn(v.durable, churnStream)})
+	v.add("churn of consumers", o.churn(cycles, churnConsumer), peer{name, j.churn(v.durable, churnJetStreamConsumer)})
+	v.add("churn of bindings", o.churn(cycles, churnBinding))
 }
 
-// jetStreamPeer runs the features that JetStream has. It gets fewer messages, which does it no harm.
-func jetStreamPeer(name string) func(shape) []peer {
+// features makes a peer for those that JetStream has. It gets fewer messages, which does it no harm.
+func (j jetStream) features(name string) func(shape) []peer {
 	return func(s shape) []peer {
 		if s.kind > warren.Topic || s.priorities > 0 || !slices.Contains([]path{straight, pulled, requeued, retried}, s.path) {
 			return nil
 		}
 		s.count = min(s.count, 20_000)
-		return []peer{{name, flow(jetStream{}.open, s)}}
+		return []peer{{name, flow(j.open, s)}}
 	}
 }
