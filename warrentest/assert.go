@@ -13,18 +13,18 @@ import (
 )
 
 // eventually fails the test with the last complaint, unless there comes a time with none.
-func (v *Vhost) eventually(complaint func(*warren.Vhost) string) {
+func (v *Vhost) eventually(complaint func(context.Context, *warren.Vhost) string) {
 	s := v.server
 	s.t.Helper()
-	deadline := time.Now().Add(s.settings.timeout)
+	ctx, deadline := s.deadline(), time.Now().Add(s.timeout)
 	for pause := 100 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
 		vhost := v.vhost()
-		text := complaint(vhost)
+		text := complaint(ctx, vhost)
 		if text == "" {
 			return
 		}
 		if !time.Now().Before(deadline) {
-			s.t.Fatalf("warrentest: after %v, %s\n%s", s.settings.timeout, text, v.report(vhost))
+			s.t.Fatalf("warrentest: after %v, %s\n%s", s.timeout, text, v.report(vhost))
 		}
 		time.Sleep(pause)
 	}
@@ -34,14 +34,14 @@ func (v *Vhost) eventually(complaint func(*warren.Vhost) string) {
 // in the order of delivery. They stay in the queue.
 func (v *Vhost) WaitForMessages(queue string, n int) (messages []*warren.Delivery) {
 	v.server.t.Helper()
-	v.eventually(func(vhost *warren.Vhost) string {
+	v.eventually(func(ctx context.Context, vhost *warren.Vhost) string {
 		q, err := vhost.Queue(queue)
 		if err != nil {
 			return fmt.Sprintf("there is no queue %q", queue)
 		}
-		stats, err := q.Stats(context.Background())
+		stats, err := q.Stats(ctx)
 		if err == nil && stats.Ready >= n {
-			messages, err = q.Peek(context.Background(), stats.Ready)
+			messages, err = q.Peek(ctx, stats.Ready)
 		}
 		switch {
 		case err != nil:
@@ -70,7 +70,7 @@ func (v *Vhost) Published(exchange string) (messages []warren.Message) {
 // WaitForPublished waits until [Vhost.Published] has at least n messages, and returns them all.
 func (v *Vhost) WaitForPublished(exchange string, n int) (messages []warren.Message) {
 	v.server.t.Helper()
-	v.eventually(func(*warren.Vhost) string {
+	v.eventually(func(context.Context, *warren.Vhost) string {
 		if messages = v.Published(exchange); len(messages) < n {
 			return fmt.Sprintf("%d messages have been published to exchange %q, want %d", len(messages), exchange, n)
 		}
@@ -83,13 +83,14 @@ func (v *Vhost) WaitForPublished(exchange string, n int) (messages []warren.Mess
 // delayed or unacknowledged.
 func (v *Vhost) WaitUntilDrained(queues ...string) {
 	v.server.t.Helper()
-	v.eventually(func(vhost *warren.Vhost) string {
+	v.eventually(func(ctx context.Context, _ *warren.Vhost) string {
 		// Twice, since a message may move from a queue yet to be looked at to one that has been.
-		before, complaint := drained(vhost, queues)
+		before, complaint := v.drained(ctx, queues)
 		if complaint != "" {
 			return complaint
 		}
-		after, complaint := drained(v.vhost(), queues)
+		v.server.settle()
+		after, complaint := v.drained(ctx, queues)
 		if complaint == "" && !maps.Equal(before, after) {
 			return "messages keep arriving"
 		}
@@ -98,41 +99,59 @@ func (v *Vhost) WaitUntilDrained(queues ...string) {
 }
 
 // drained returns how many messages each queue has ever had, or a complaint.
-func drained(vhost *warren.Vhost, names []string) (published map[*warren.Queue]int64, complaint string) {
+// It asks every node, since one may not yet have heard of another's latest messages.
+func (v *Vhost) drained(ctx context.Context, names []string) (published map[*warren.Queue]int64, complaint string) {
+	published, peers := map[*warren.Queue]int64{}, v.server.peers()
+	if !slices.Contains(peers, v.server) {
+		return nil, "the server is stopped"
+	}
+	for _, s := range peers {
+		vhost, err := s.Broker().Vhost(v.name)
+		if err != nil {
+			return nil, err.Error()
+		}
+		if complaint = drained(ctx, vhost, names, published); complaint != "" {
+			break
+		}
+	}
+	return published, complaint
+}
+
+func drained(ctx context.Context, vhost *warren.Vhost, names []string, published map[*warren.Queue]int64) (complaint string) {
 	queues := vhost.Queues()
 	for _, name := range names {
 		if !slices.ContainsFunc(queues, func(q *warren.Queue) bool { return q.Name() == name }) {
-			return nil, fmt.Sprintf("there is no queue %q", name)
+			return fmt.Sprintf("there is no queue %q", name)
 		}
 	}
-	published = map[*warren.Queue]int64{}
 	for _, q := range queues {
 		if len(names) > 0 && !slices.Contains(names, q.Name()) {
 			continue
 		}
-		stats, err := q.Stats(context.Background())
+		stats, err := q.Stats(ctx)
 		if err != nil {
-			return nil, err.Error()
+			return err.Error()
 		}
 		if published[q] = stats.Published; stats.Ready+stats.Delayed+stats.Unacked+stats.Stuck > 0 {
-			return nil, fmt.Sprintf("queue %q is not drained", q.Name())
+			return fmt.Sprintf("queue %q is not drained", q.Name())
 		}
 	}
-	return published, ""
+	return ""
 }
 
 // report shows what would explain a failed assertion: the queues and the latest publishes.
 func (v *Vhost) report(vhost *warren.Vhost) string {
 	const mostQueues, mostPublishes = 40, 10
 	var text strings.Builder
+	ctx := v.server.deadline()
 	table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "queue\tready\tdelayed\tunacked\tconsumers\tpublished\tacked\tdead-lettered\tdropped\tnext")
 	queues := vhost.Queues()
 	total := func(n warren.DeathCounts) int64 { return n.Rejected + n.Expired + n.Overflowed + n.AttemptLimit }
 	for _, q := range queues[:min(len(queues), mostQueues)] {
-		s, _ := q.Stats(context.Background())
+		s, _ := q.Stats(ctx)
 		next := ""
-		if head, _ := q.Peek(context.Background(), 1); len(head) > 0 {
+		if head, _ := q.Peek(ctx, 1); len(head) > 0 {
 			next = fmt.Sprintf("%.60q", head[0].Body)
 		}
 		fmt.Fprintf(table, "%q\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%d\t%s\n", q.Name(),

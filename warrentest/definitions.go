@@ -1,8 +1,6 @@
 package warrentest
 
 import (
-	"context"
-
 	"github.com/warren/warren/definitions"
 )
 
@@ -10,9 +8,7 @@ import (
 // it leaves out. Several are loaded in order. The file's users are added, but guest stays as
 // it is, so that URL works. Use [Server.DeclareVhost] to reach the file's other vhosts.
 func WithDefinitions(path string) Option {
-	return func(s *settings) {
-		s.prepare = append(s.prepare, func(s *Server) { s.load(path) })
-	}
+	return func(s *settings) { s.definitions = append(s.definitions, path) }
 }
 
 func (s *Server) load(path string) {
@@ -21,7 +17,7 @@ func (s *Server) load(path string) {
 	s.check(err)
 	users := s.Users()
 	guest, hasGuest := users.Get("guest")
-	notes, err := file.Load(context.Background(), s.Broker(), definitions.Options{Users: users})
+	notes, err := file.Load(s.deadline(), s.Broker(), definitions.Options{Users: users})
 	s.check(err)
 	if hasGuest {
 		s.check(users.Set(guest))

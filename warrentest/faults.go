@@ -1,7 +1,6 @@
 package warrentest
 
 import (
-	"context"
 	"errors"
 	"sync/atomic"
 
@@ -67,26 +66,18 @@ func (s *Server) UnblockPublishers() {
 }
 
 // Stop shuts the broker down until [Server.Restart]. Clients get CONNECTION_FORCED, and new
-// connections are closed at once.
+// connections are closed at once. A node hands its queues' leadership over.
 func (s *Server) Stop() {
 	s.t.Helper()
-	server := s.settle()
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopped {
-		return
-	}
-	s.check(server.Shutdown(context.Background()))
-	s.serving.Wait()
-	if s.dir == "" {
-		// The first broker is in memory, which spares the disk to all the tests that never restart.
-		s.dir = s.t.TempDir()
-		// Cleanups run last first, and the folder must not be removed under an open broker.
-		s.t.Cleanup(s.close)
-		s.check(s.broker.Backup(context.Background(), s.dir))
-	}
-	s.stopped = true
-	s.check(s.broker.Close())
+	s.settle()
+	s.check(s.halt(true, true))
+}
+
+// Kill is Stop without warning: connections are cut, and a cluster has to notice and elect.
+func (s *Server) Kill() {
+	s.t.Helper()
+	s.settle()
+	s.check(s.halt(false, true))
 }
 
 // Restart stops the broker if it is running, and starts it again at the same address. Durable
@@ -95,4 +86,7 @@ func (s *Server) Restart() {
 	s.t.Helper()
 	s.Stop()
 	s.run()
+	for _, peer := range s.peers() {
+		peer.catchUp()
+	}
 }

@@ -18,7 +18,7 @@ type Vhost struct {
 // DeclareVhost returns the helpers for another vhost, making it if there is none.
 func (s *Server) DeclareVhost(name string) *Vhost {
 	s.t.Helper()
-	_, err := s.Broker().DeclareVhost(context.Background(), name)
+	_, err := s.Broker().DeclareVhost(s.deadline(), name)
 	s.check(err)
 	return &Vhost{s, name}
 }
@@ -60,10 +60,10 @@ func (v *Vhost) DeclareQueue(name string, q Queue) {
 	s.t.Helper()
 	vhost := v.vhost()
 	d := xargs.Queue{Vhost: v.name, Name: name, Durable: q.Durable, AutoDelete: q.AutoDelete, Arguments: q.Arguments}
-	s.check(declareQueue(vhost, d.WithDefaultType(vhost.Config().DefaultQueueType)))
+	s.check(declareQueue(s.deadline(), vhost, d.WithDefaultType(vhost.Config().DefaultQueueType)))
 }
 
-func declareQueue(v *warren.Vhost, d xargs.Queue) error {
+func declareQueue(ctx context.Context, v *warren.Vhost, d xargs.Queue) error {
 	if q, _ := v.Queue(d.Name); q != nil {
 		return d.Equivalent(xargs.DescribeQueue(d.Vhost, d.Name, q.Config()))
 	}
@@ -73,13 +73,13 @@ func declareQueue(v *warren.Vhost, d xargs.Queue) error {
 	if d.Type() == xargs.Stream {
 		cfg, err := d.StreamConfig()
 		if err == nil {
-			_, err = v.DeclareStream(context.Background(), d.Name, cfg)
+			_, err = v.DeclareStream(ctx, d.Name, cfg)
 		}
 		return err
 	}
 	cfg, err := d.Config()
 	if err == nil {
-		_, err = v.DeclareQueue(context.Background(), d.Name, cfg)
+		_, err = v.DeclareQueue(ctx, d.Name, cfg)
 	}
 	return err
 }
@@ -99,7 +99,7 @@ func (v *Vhost) DeclareExchange(name string, x Exchange) {
 	}
 	cfg, err := d.Config()
 	s.check(err)
-	_, err = vhost.DeclareExchange(context.Background(), name, cfg)
+	_, err = vhost.DeclareExchange(s.deadline(), name, cfg)
 	s.check(err)
 }
 
@@ -118,7 +118,7 @@ func (v *Vhost) Bind(queue, exchange, key string, arguments map[string]any) {
 	s.check(err)
 	b, err := xargs.Binding(x.Config().Kind, key, arguments)
 	s.check(err)
-	s.check(x.Bind(context.Background(), q, b))
+	s.check(x.Bind(s.deadline(), q, b))
 }
 
 // Publish sends messages to an exchange, where "" routes by queue name. It fails the test if one
@@ -128,7 +128,7 @@ func (v *Vhost) Publish(exchange string, messages ...warren.Message) {
 	s.t.Helper()
 	x, err := v.vhost().Exchange(exchange)
 	s.check(err)
-	s.check(x.PublishBatch(context.WithValue(context.Background(), seeding{}, true), messages))
+	s.check(x.PublishBatch(context.WithValue(s.deadline(), seeding{}, true), messages))
 }
 
 // seeding marks the context of a test's own publishes.
