@@ -25,6 +25,9 @@ func TestConformance(t *testing.T) {
 	for storage, open := range map[string]func(*testing.T) *warren.Broker{
 		"memory": func(t *testing.T) *warren.Broker { return newBroker(t, warren.Config{}) },
 		"disk":   func(t *testing.T) *warren.Broker { return openBroker(t, t.TempDir(), warren.Config{}) },
+		"node0":  func(t *testing.T) *warren.Broker { return clusterNode(t, 0) },
+		"node1":  func(t *testing.T) *warren.Broker { return clusterNode(t, 1) },
+		"node2":  func(t *testing.T) *warren.Broker { return clusterNode(t, 2) },
 	} {
 		for _, trial := range trials {
 			t.Run(storage+"/"+trial.Name(), func(t *testing.T) {

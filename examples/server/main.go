@@ -2,6 +2,10 @@
 //
 //	go run ./examples/server -amqp 127.0.0.1:5672 -dir data
 //
+// Three copies form a cluster when each has its own -amqp, -dir and -node, and all have the same
+//
+//	-peers a=127.0.0.1:7001,b=127.0.0.1:7002,c=127.0.0.1:7003
+//
 // Log in as guest with the password guest, which works from loopback only, or as one of the users in
 // the file given to -definitions. An interrupt shuts it down.
 package main
@@ -29,12 +33,16 @@ import (
 
 type options struct {
 	amqp, dir, definitions, http string
+	node, peers, peerTLS         string
 }
 
 func main() {
 	var o options
 	flag.StringVar(&o.amqp, "amqp", "127.0.0.1:5672", "`HOST:PORT` to serve AMQP on")
 	flag.StringVar(&o.dir, "dir", "", "`PATH` of the folder to store in; without one, everything is in memory")
+	flag.StringVar(&o.node, "node", "", "`ID` of this node in a cluster")
+	flag.StringVar(&o.peers, "peers", "", "`ID=HOST:PORT,...` of the cluster's nodes, this one included")
+	flag.StringVar(&o.peerTLS, "peer-tls", "", "`PATH` of a folder with ca.crt, tls.crt and tls.key; needed unless all peers are on loopback")
 	flag.StringVar(&o.definitions, "definitions", "", "`FILE` of RabbitMQ definitions or Kubernetes manifests to load")
 	flag.StringVar(&o.http, "http", "", "`HOST:PORT` to serve the admin page, its API and metrics on; off by default")
 	if flag.Parse(); flag.NArg() > 0 {
@@ -52,17 +60,17 @@ func main() {
 // run serves until ctx ends. Once clients can connect, it writes the addresses to out.
 func run(ctx context.Context, o options, out io.Writer) (err error) {
 	logger := slog.Default()
-	cfg := warren.Config{Logger: logger}
-	var broker *warren.Broker
-	if o.dir == "" {
-		broker, err = warren.New(cfg)
-	} else {
-		broker, err = warren.Open(ctx, o.dir, cfg)
-	}
+	broker, err := open(ctx, o, logger)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, broker.Close()) }()
+	if cluster := broker.Cluster(); cluster != nil {
+		logger.Info("waiting for the other nodes")
+		if err := cluster.Sync(ctx); err != nil {
+			return err
+		}
+	}
 
 	users, err := load(ctx, broker, o.definitions, logger)
 	if err != nil {
