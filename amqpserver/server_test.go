@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http/httptest"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -18,7 +17,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
-	"github.com/warren/warren/access"
 	"github.com/warren/warren/amqpserver"
 	"github.com/warren/warren/internal/memnet"
 	"github.com/warren/warren/internal/wire"
@@ -271,40 +269,4 @@ func TestMessagesOfChannelsMayInterleave(t *testing.T) {
 		require.Len(t, got, 2)
 		assert.Equal(t, "xy ab", string(got[0].Body)+" "+string(got[1].Body))
 	})
-}
-
-// BenchmarkIdleConnection reports the heap and stacks of a connection with one channel that has
-// carried a message. The clients' bare sockets are in the figure.
-func BenchmarkIdleConnection(b *testing.B) {
-	const connections = 400
-	inUse := func() int64 {
-		var m runtime.MemStats
-		heap := liveHeap()
-		runtime.ReadMemStats(&m)
-		return heap + int64(m.StackInuse)
-	}
-	l, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(b, err)
-	s := &amqpserver.Server{Users: access.Guest()}
-	serve(b, s, l)
-	var total int64
-	for b.Loop() {
-		before := inUse()
-		sockets := make([]net.Conn, connections)
-		for i := range sockets {
-			sockets[i], err = net.Dial("tcp", l.Addr().String())
-			require.NoError(b, err)
-			p := newPeer(b, sockets[i])
-			p.logIn(60)
-			p.call(wire.BasicQosOK, publish(1, "nowhere", make([]byte, 100)), wire.BasicQos.Begin(nil, 1).Uint32(0).Uint16(1).Uint8(0).End())
-		}
-		total += inUse() - before
-		s.DropConnections()
-		for _, socket := range sockets {
-			require.NoError(b, socket.Close())
-		}
-		time.Sleep(50 * time.Millisecond) // for the goroutines to end
-	}
-	b.ReportMetric(float64(total)/float64(b.N*connections), "B/conn")
-	b.ReportMetric(0, "ns/op")
 }

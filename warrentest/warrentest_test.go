@@ -196,29 +196,3 @@ func TestFailuresSayWhatIsThere(t *testing.T) {
 		})
 	}
 }
-
-func BenchmarkStartToCleanup(b *testing.B) {
-	for b.Loop() {
-		t := &scope{TB: b}
-		conn, err := amqp.Dial(warrentest.Start(t).URL())
-		require.NoError(b, err)
-		ch, err := conn.Channel()
-		require.NoError(b, err)
-		_, err = ch.QueueDeclare("q", false, false, false, false, nil)
-		require.NoError(b, err)
-		send(b, ch, "q", "m", 0)
-		deliveries, err := ch.Consume("q", "", true, false, false, false, nil)
-		require.NoError(b, err)
-		require.Equal(b, "m", string((<-deliveries).Body))
-		require.NoError(b, conn.Close())
-		t.cleanup()
-	}
-}
-
-// A scope runs a cleanup before the benchmark ends.
-type scope struct {
-	testing.TB
-	cleanup func()
-}
-
-func (s *scope) Cleanup(f func()) { s.cleanup = f }
