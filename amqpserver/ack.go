@@ -122,6 +122,9 @@ func (ch *channel) checkTimeout(now time.Time) error {
 	if now.Sub(ch.marks[0].at) < timeout {
 		return nil
 	}
+	if err := ch.awaitCommit(ch.ctx); err != nil || ch.failed {
+		return err
+	}
 	ch.method = 0
 	return ch.raise(wire.PreconditionFailed.Errorf("delivery acknowledgement on channel %d timed out. Timeout value used: %d ms. "+
 		"This timeout value can be configured, see consumers doc guide to learn more", ch.id, timeout.Milliseconds()))

@@ -20,12 +20,13 @@ type channel struct {
 	lastQueue string // what an empty queue name stands for
 	prefetch  int    // for consumers to come
 
-	content  content
-	batch    *warren.Batch
-	confirms confirms
-	tx       *transaction
-	getters  map[string]*consumer // by queue
-	marks    []mark
+	content    content
+	batch      *warren.Batch
+	confirms   confirms
+	tx         *transaction
+	committing *commit              // the latest, until the reader has seen its outcome
+	getters    map[string]*consumer // by queue
+	marks      []mark
 
 	// Guarded by conn.mu.
 	consumers map[string]*consumer   // by tag
@@ -64,6 +65,11 @@ func (c *conn) openChannel(f wire.Frame) error {
 }
 
 func (ch *channel) handleFrame(f wire.Frame) error {
+	if ch.committing != nil {
+		if err := ch.awaitCommit(ch.ctx); err != nil {
+			return err
+		}
+	}
 	r := wire.Read(f.Payload)
 	switch {
 	case ch.failed:
@@ -219,15 +225,28 @@ func (ch *channel) release() {
 	}
 	ch.mu.Lock()
 	ch.emitConfirms()
-	ch.confirms.enabled = false
+	if ch.confirms.enabled = false; ch.committing != nil {
+		ch.committing.answered = true
+	}
+	sources := ch.detach()
+	ch.unlockAndWrite()
+	ch.getters = nil
+	closeConsumers(sources)
+}
+
+// detach stops the channel's deliveries, and returns its consumers. The caller holds conn.mu.
+func (ch *channel) detach() []*consumer {
 	// In the order of their making, which a quorum queue shows in what it requeues.
 	sources := slices.SortedFunc(maps.Keys(ch.sources), func(a, b *consumer) int { return cmp.Compare(a.serial, b.serial) })
 	for _, cs := range sources {
 		cs.retired = true
 		delete(ch.subscribed, cs)
 	}
-	ch.consumers, ch.sources, ch.getters, ch.reply, ch.unacked = nil, nil, nil, nil, ledger{}
-	ch.unlockAndWrite()
+	ch.consumers, ch.sources, ch.reply, ch.unacked = nil, nil, nil, ledger{}
+	return sources
+}
+
+func closeConsumers(sources []*consumer) {
 	for _, cs := range sources {
 		_ = cs.from.Close()
 	}

@@ -242,6 +242,8 @@ func (c *conn) release(awaitConfirms bool) {
 		if awaitConfirms && ch.confirms.enabled {
 			ch.confirms.await(ctx)
 		}
+		// Its settlements must reach their queues before the rest is requeued.
+		_ = ch.awaitCommit(ctx)
 		ch.release()
 	}
 	c.channels, c.latest = nil, nil

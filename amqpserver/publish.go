@@ -84,7 +84,9 @@ func (ch *channel) publish(body []byte) error {
 			tx.returns = ch.appendReturn(tx.returns, m)
 		}
 		size += len(m.RoutingKey) + txOverhead
-		tx.refused, tx.size = tx.refused || refused, tx.size+size
+		if tx.size += size; refused {
+			tx.refusal = errRefused
+		}
 		return ch.hold(size)
 	}
 	if unroutable && ch.content.mandatory {

@@ -1,7 +1,9 @@
 package amqpserver
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"log/slog"
 
 	"github.com/warren/warren"
@@ -13,9 +15,27 @@ type transaction struct {
 	settled  []unacked
 	outcomes []warren.Outcome // of each of those
 	returns  []byte           // frames
-	refused  bool             // OnPublish has refused a message
+	refusal  error            // OnPublish has refused a message
 	size     int              // its part of conn.held
 }
+
+// A commit is a transaction on its way to the disk. The writer answers it, so that the reader can go
+// on with other channels, whose commits then share the sync.
+type commit struct {
+	source
+	ch      *channel
+	decided chan struct{} // closed once err is set
+	err     error
+
+	// Guarded by conn.mu.
+	settled  []unacked
+	answered bool
+}
+
+var (
+	errPartial = wire.PreconditionFailed.Errorf("partial tx completion")
+	errRefused = errors.New("OnPublish refused a message")
+)
 
 func (ch *channel) transact(r *wire.Fields) error {
 	err := r.End()
@@ -30,7 +50,8 @@ func (ch *channel) transact(r *wire.Fields) error {
 	case ch.tx == nil:
 		err = wire.PreconditionFailed.Errorf("channel is not transactional")
 	case ch.method == wire.TxCommit:
-		err = ch.commit()
+		ch.commit()
+		return nil
 	default:
 		ch.batch.Discard()
 		ch.mu.Lock()
@@ -41,29 +62,74 @@ func (ch *channel) transact(r *wire.Fields) error {
 	return ch.answer(ch.method+1, false, err)
 }
 
-func (ch *channel) commit() error {
+func (ch *channel) commit() {
 	tx := ch.tx
 	defer ch.endTransaction()
 	for i, u := range tx.settled {
 		ch.batch.Settle(u.from.from, u.from.meant(tx.outcomes[i]), u.inner)
 	}
-	stored := make(chan error, 1)
-	ch.batch.Flush(ch.ctx, func(err error) { stored <- err })
-	var err error
-	select {
-	case err = <-stored:
-	case <-ch.ctx.Done():
-		return context.Cause(ch.ctx)
+	if len(tx.returns) > 0 {
+		ch.send(tx.returns)
 	}
-	ch.mu.Lock()
-	defer ch.unlockAndWrite()
-	for _, u := range tx.settled {
+	c := &commit{ch: ch, settled: tx.settled, err: tx.refusal, decided: make(chan struct{})}
+	ch.committing, c.emit = c, c.answer
+	ch.batch.Flush(ch.ctx, func(err error) {
+		c.err = cmp.Or(err, c.err)
+		close(c.decided)
+		ch.notify(&c.source)
+	})
+}
+
+// answer is the commit's [source.emit].
+func (c *commit) answer() (more bool) {
+	ch := c.ch
+	if c.answered {
+		return false
+	}
+	c.answered = true
+	for _, u := range c.settled {
 		u.from.ended(1)
 	}
-	ch.put(tx.returns)
-	if err != nil || tx.refused {
-		ch.server.log(slog.LevelWarn, "AMQP transaction failed in part", "connection", ch.info.Name, "error", err)
-		return wire.PreconditionFailed.Errorf("partial tx completion")
+	if c.settled = nil; c.err == nil {
+		ch.put(wire.TxCommitOK.Begin(nil, ch.id).End())
+		return false
+	}
+	ch.server.log(slog.LevelWarn, "AMQP transaction failed in part", "connection", ch.info.Name, "error", c.err)
+	closeConsumers(ch.detach())
+	if e := ch.exception(cmp.Or(context.Cause(ch.ctx), errPartial)); e.Code.Soft() {
+		ch.put(wire.AppendClose(nil, ch.id, e, wire.TxCommit))
+	} else if e.Code == wire.ConnectionForced {
+		ch.force(e.Text)
+	}
+	return false
+}
+
+// awaitCommit returns once the latest commit is answered, which may have closed the channel.
+func (ch *channel) awaitCommit(ctx context.Context) error {
+	c := ch.committing
+	if c == nil {
+		return nil
+	}
+	select {
+	case <-c.decided:
+	default:
+		ch.endBatch()
+		select {
+		case <-c.decided:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	ch.mu.Lock()
+	if c.answered {
+		ch.mu.Unlock()
+	} else {
+		c.answer()
+		ch.unlockAndWrite()
+	}
+	if ch.committing = nil; c.err != nil {
+		ch.release()
+		ch.failed = true
 	}
 	return nil
 }
