@@ -14,7 +14,7 @@ import (
 // present and future. Each follows one policy: of those that match, the one with the
 // highest Priority, and among equals the first by name.
 //
-// A policy changes the settings in force, which Effective returns. It does not
+// A policy changes the settings in force, which EffectiveConfig returns. It does not
 // change those declared, which Config returns and a second declaration must repeat.
 // A setting left at zero is not part of the policy; see [None].
 type Policy struct {
@@ -136,14 +136,14 @@ func (v *Vhost) Policies() []Policy {
 // Policy returns the name of the policy that it follows, or "".
 func (n *node) Policy() string { return n.following().Name }
 
-// Effective returns the settings in force: those of Config under the queue's policy.
-func (q *Queue) Effective() QueueConfig { return q.following().overQueue(q.Config()) }
+// EffectiveConfig returns the settings in force: those of Config under the queue's policy.
+func (q *Queue) EffectiveConfig() QueueConfig { return q.following().overQueue(q.Config()) }
 
-// Effective returns the settings in force: those of Config under the stream's policy.
-func (s *Stream) Effective() StreamConfig { return s.following().overStream(s.Config()) }
+// EffectiveConfig returns the settings in force: those of Config under the stream's policy.
+func (s *Stream) EffectiveConfig() StreamConfig { return s.following().overStream(s.Config()) }
 
-// Effective returns the settings in force: those of Config under the exchange's policy.
-func (x *Exchange) Effective() ExchangeConfig {
+// EffectiveConfig returns the settings in force: those of Config under the exchange's policy.
+func (x *Exchange) EffectiveConfig() ExchangeConfig {
 	cfg := x.Config()
 	cfg.Alternate = x.alternate()
 	return cfg

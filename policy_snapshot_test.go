@@ -33,11 +33,11 @@ func TestPoliciesInASnapshot(t *testing.T) {
 		require.NoError(t, snapshot.Write(&image))
 		require.NoError(t, v.SetPolicies(ctx, Policy{Name: "changed", MaxLength: 2}, Policy{Name: "added", Priority: 1}))
 		require.NoError(t, v.DeletePolicy(ctx, "deleted"))
-		require.NoError(t, v.Configure(ctx, VhostConfig{Description: "later"}))
+		require.NoError(t, v.SetConfig(ctx, VhostConfig{Description: "later"}))
 
 		require.NoError(t, topologyMachine{b.cluster}.Restore(&image))
 		assert.Equal(t, want, v.Policies())
 		assert.Zero(t, v.Config())
-		assert.Equal(t, 1, q.Effective().MaxLength)
+		assert.Equal(t, 1, q.EffectiveConfig().MaxLength)
 	})
 }

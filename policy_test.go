@@ -52,7 +52,7 @@ func TestPolicyIsNoPartOfADeclaration(t *testing.T) {
 
 		_, err = f.v.EnsureQueue(t.Context(), "q", warren.QueueConfig{MaxLength: 9})
 		require.NoError(t, err)
-		assert.Equal(t, []int{9, 1}, []int{q.Config().MaxLength, q.Effective().MaxLength})
+		assert.Equal(t, []int{9, 1}, []int{q.Config().MaxLength, q.EffectiveConfig().MaxLength})
 		f.publish(q, "1")
 		assert.ErrorIs(t, q.Publish(t.Context(), warren.Message{}), warren.ErrQueueFull)
 	})
@@ -73,7 +73,7 @@ func TestPolicyRank(t *testing.T) {
 
 		f.setPolicies(warren.Policy{Name: "a", Priority: 1}, warren.Policy{Name: "c", Priority: 1})
 		assert.Equal(t, "a", q.Policy())
-		assert.Zero(t, q.Effective().MaxAttempts, "policies do not add up")
+		assert.Zero(t, q.EffectiveConfig().MaxAttempts, "policies do not add up")
 		f.setPolicies(warren.Policy{Name: "a", Priority: -1})
 		assert.Equal(t, "b", q.Policy())
 		f.setPolicies(warren.Policy{Name: "b", Priority: 1, Pattern: "other"})
@@ -110,7 +110,7 @@ func TestPolicyAgainstOwnSettings(t *testing.T) {
 		} {
 			c.policy.Name, c.policy.Pattern = name, "^"+name+"$"
 			f.setPolicies(c.policy)
-			got := f.queue(name, c.own).Effective()
+			got := f.queue(name, c.own).EffectiveConfig()
 			c.want.Type = got.Type
 			assert.Equal(t, c.want, got, name)
 		}
@@ -131,7 +131,7 @@ func TestPolicyAlternateExchange(t *testing.T) {
 		f.publish(f.exchange("chosen", warren.ExchangeConfig{Alternate: "own"}), "3")
 		assert.Equal(t, []string{"1", "2"}, f.drain(queues["given"]))
 		assert.Equal(t, []string{"3"}, f.drain(queues["own"]))
-		assert.Equal(t, "given", f.exchange("present", warren.ExchangeConfig{}).Effective().Alternate)
+		assert.Equal(t, "given", f.exchange("present", warren.ExchangeConfig{}).EffectiveConfig().Alternate)
 
 		unnamed, err := f.v.Exchange("")
 		require.NoError(t, err)
@@ -151,7 +151,7 @@ func TestPolicyRetention(t *testing.T) {
 			require.NoError(t, err)
 			assert.Equal(t, want, stats.Messages)
 		}
-		assert.Equal(t, time.Hour, s.Effective().MaxAge)
+		assert.Equal(t, time.Hour, s.EffectiveConfig().MaxAge)
 	})
 }
 
@@ -162,7 +162,7 @@ func TestPoliciesAndVhostConfigSurviveARestart(t *testing.T) {
 		f.publish(f.queue("q", warren.QueueConfig{}), "1")
 		f.setPolicies(policy, warren.Policy{Name: "gone", Priority: 1})
 		require.NoError(t, f.v.DeletePolicy(t.Context(), "gone"))
-		require.NoError(t, f.v.Configure(t.Context(), cfg))
+		require.NoError(t, f.v.SetConfig(t.Context(), cfg))
 
 		copied := t.TempDir() // a backup has the journal, and a restart has a checkpoint
 		require.NoError(t, f.b.Backup(t.Context(), copied))
@@ -198,6 +198,6 @@ func TestInvalidPolicyChangesNothing(t *testing.T) {
 			assert.ErrorContains(t, err, want)
 		}
 		assert.Empty(t, f.v.Policies())
-		assert.ErrorIs(t, f.v.Configure(t.Context(), warren.VhostConfig{DefaultQueueType: "lazy"}), warren.ErrInvalid)
+		assert.ErrorIs(t, f.v.SetConfig(t.Context(), warren.VhostConfig{DefaultQueueType: "lazy"}), warren.ErrInvalid)
 	})
 }

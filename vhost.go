@@ -79,7 +79,7 @@ func sortByName[T interface{ Name() string }](all []T) []T {
 // Name returns the vhost's name.
 func (v *Vhost) Name() string { return v.name }
 
-// Config returns what was last given to Configure.
+// Config returns what was last given to SetConfig.
 func (v *Vhost) Config() VhostConfig {
 	v.broker.mu.RLock()
 	defer v.broker.mu.RUnlock()
@@ -88,8 +88,8 @@ func (v *Vhost) Config() VhostConfig {
 	return cfg
 }
 
-// Configure replaces the vhost's settings.
-func (v *Vhost) Configure(ctx context.Context, cfg VhostConfig) error {
+// SetConfig replaces the vhost's settings.
+func (v *Vhost) SetConfig(ctx context.Context, cfg VhostConfig) error {
 	if !slices.Contains([]string{"", "classic", "quorum", "stream"}, cfg.DefaultQueueType) {
 		return fault("vhost", v.name, invalid("DefaultQueueType %q is unknown", cfg.DefaultQueueType))
 	}

@@ -62,7 +62,7 @@ func (n *network) add(from, to vertex, kind, label string) {
 func networkOf(v *warren.Vhost) *network {
 	n := &network{after: map[vertex][]vertex{}, before: map[vertex][]vertex{}}
 	for _, x := range v.Exchanges() {
-		cfg := x.Effective()
+		cfg := x.EffectiveConfig()
 		for _, b := range x.Bindings() {
 			n.add(vertexOf(x), vertexOf(b.Destination), "binding", bindingLabel(cfg.Kind, b.Binding))
 		}

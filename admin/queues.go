@@ -87,9 +87,9 @@ func declaration(h holder) xargs.Queue {
 func inForce(h holder) warren.QueueConfig {
 	s, ok := h.(*warren.Stream)
 	if !ok {
-		return h.(*warren.Queue).Effective()
+		return h.(*warren.Queue).EffectiveConfig()
 	}
-	cfg := s.Effective()
+	cfg := s.EffectiveConfig()
 	if cfg.DeadLetter == (warren.DeadLetter{}) {
 		cfg.MaxAttempts = cmp.Or(cfg.MaxAttempts, warren.Unlimited)
 	}
@@ -207,7 +207,7 @@ var overflows = map[warren.Overflow]string{
 func settingsOf(h holder) object {
 	cfg, all := inForce(h), object{}
 	if s, ok := h.(*warren.Stream); ok {
-		retention := s.Effective()
+		retention := s.EffectiveConfig()
 		cfg.MaxBytes, cfg.Overflow = retention.MaxBytes, warren.DropOldest
 		if age, limited := limit(retention.MaxAge); limited {
 			all["max_age"] = age.Seconds()

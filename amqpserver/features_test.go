@@ -148,7 +148,7 @@ func TestGoAndAMQPShareAQueue(t *testing.T) {
 func TestVhostsDefaultQueueType(t *testing.T) {
 	bubble(t, func(t *testing.T, r *rig) {
 		v := r.Broker.DefaultVhost()
-		require.NoError(t, v.Configure(t.Context(), warren.VhostConfig{DefaultQueueType: "quorum"}))
+		require.NoError(t, v.SetConfig(t.Context(), warren.VhostConfig{DefaultQueueType: "quorum"}))
 		_, ch := r.channel()
 		for durable, want := range map[bool]warren.QueueType{true: warren.Quorum, false: warren.Classic} {
 			for range 2 {

@@ -46,7 +46,7 @@ func TestExportLoadsIntoAnotherBroker(t *testing.T) {
 		assert.Equal(t, s.export(), other.export(), file)
 		for _, v := range s.Vhosts() {
 			for _, q := range v.Queues() {
-				assert.Equal(t, q.Effective(), other.queue(v.Name(), q.Name()).Effective(), q.Name())
+				assert.Equal(t, q.EffectiveConfig(), other.queue(v.Name(), q.Name()).EffectiveConfig(), q.Name())
 			}
 		}
 	}
@@ -91,7 +91,7 @@ func TestExportOfWhatGoDeclared(t *testing.T) {
 
 	other := newSite(t)
 	other.load(string(data))
-	jobs := other.queue("/", "jobs").Effective()
+	jobs := other.queue("/", "jobs").EffectiveConfig()
 	assert.Equal(t, []any{5, warren.Refuse, time.Millisecond, "failed"}, []any{jobs.MaxLength, jobs.Overflow, jobs.TTL, jobs.DeadLetter.RoutingKey})
 	assert.Equal(t, []string{"jobs", "log"}, other.route("/", "x", warren.Message{Headers: map[string]any{"n": 1}}))
 

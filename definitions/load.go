@@ -93,7 +93,7 @@ func (p *plan) declareVhost(b *warren.Broker) action {
 		if p.vhost, err = b.DeclareVhost(ctx, p.name); err != nil || p.described == nil {
 			return err
 		}
-		return p.vhost.Configure(ctx, p.cfg)
+		return p.vhost.SetConfig(ctx, p.cfg)
 	}
 }
 

@@ -131,7 +131,7 @@ func fillVhost(t *testing.T, b *warren.Broker, name string) {
 	for name, cfg := range sampleQueues {
 		q[name] = must(v.EnsureQueue(ctx, name, cfg))
 	}
-	ok(v.Configure(ctx, sampleVhost), v.SetPolicies(ctx, samplePolicy, warren.Policy{Name: "gone", Pattern: "^$"}), v.DeletePolicy(ctx, "gone"))
+	ok(v.SetConfig(ctx, sampleVhost), v.SetPolicies(ctx, samplePolicy, warren.Policy{Name: "gone", Pattern: "^$"}), v.DeletePolicy(ctx, "gone"))
 	ok(x["headers"].Bind(ctx, x["direct"], sampleBinding), x["topic"].Bind(ctx, q["rich"], warren.Binding{Key: "a.*"}))
 	for _, name := range []string{"left", "right", "quirks"} {
 		ok(x["fanout"].Bind(ctx, q[name], warren.Binding{}))
