@@ -35,7 +35,7 @@ func (b *Broker) backUpMemory(ctx context.Context, dir string) error {
 	if err != nil {
 		return err
 	}
-	store, err := storage.Open(ctx, dir, storage.Options{})
+	store, err := storage.Open(ctx, dir, storage.Config{})
 	if err != nil {
 		return err
 	}

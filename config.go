@@ -38,7 +38,7 @@ type Config struct {
 	// MaxMessageSize bounds a body. The default is 16 MiB, and the most is 128 MiB.
 	MaxMessageSize int
 	// Storage adjusts how [Open] uses its folder.
-	Storage storage.Options
+	Storage storage.Config
 	// Replicator makes the broker one node of a cluster; package quorum/raft has one. The broker
 	// starts and closes it. It stores the messages, and the folder given to [Open] only takes
 	// backlogs that are too long for memory, so the two need separate folders.

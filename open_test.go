@@ -17,7 +17,7 @@ import (
 func sampleRecords(f *testing.F) (checkpoint, journal []byte) {
 	dir := f.TempDir()
 	require.NoError(f, os.CopyFS(dir, os.DirFS("internal/crashtest/testdata/v1")))
-	store, err := storage.Open(f.Context(), dir, storage.Options{})
+	store, err := storage.Open(f.Context(), dir, storage.Config{})
 	require.NoError(f, err)
 	var first, second codec.Codec
 	collect := func(c *codec.Codec) func([]byte) error {

@@ -12,11 +12,11 @@ import (
 	"github.com/warren/warren/definitions"
 )
 
-func (r *request) definitionOptions() definitions.Options {
+func (r *request) definitionOptions() definitions.Config {
 	if r.vhost != nil {
-		return definitions.Options{Vhost: r.vhost.Name()}
+		return definitions.Config{Vhost: r.vhost.Name()}
 	}
-	return definitions.Options{Users: r.Users}
+	return definitions.Config{Users: r.Users}
 }
 
 func (r *request) exportDefinitions() (any, error) {
@@ -78,7 +78,7 @@ func (r *request) policies() ([]table, error) {
 			continue
 		}
 		var file struct{ Policies []table }
-		data, _, err := definitions.Export(r.broker, definitions.Options{Vhost: v.Name()})
+		data, _, err := definitions.Export(r.broker, definitions.Config{Vhost: v.Name()})
 		if err == nil {
 			err = json.Unmarshal(data, &file)
 		}

@@ -21,7 +21,7 @@ import (
 
 func TestMetrics(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := over(t, must(warren.Open(t.Context(), t.TempDir(), warren.Config{Storage: storage.Options{Fault: func(op, _ string) error {
+		f := over(t, must(warren.Open(t.Context(), t.TempDir(), warren.Config{Storage: storage.Config{Fault: func(op, _ string) error {
 			if op == "sync" {
 				time.Sleep(3 * time.Millisecond)
 			}

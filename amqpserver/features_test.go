@@ -164,7 +164,7 @@ func TestVhostsDefaultQueueType(t *testing.T) {
 func TestFailedSyncIsANack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var broken atomic.Bool
-		r := newRig(t, &amqpserver.Server{Broker: openBroker(t, t.TempDir(), warren.Config{Storage: storage.Options{Fault: func(op, _ string) error {
+		r := newRig(t, &amqpserver.Server{Broker: openBroker(t, t.TempDir(), warren.Config{Storage: storage.Config{Fault: func(op, _ string) error {
 			if op == "sync" && broken.Load() {
 				return errors.New("the disk has failed")
 			}

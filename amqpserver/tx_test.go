@@ -25,7 +25,7 @@ func stuckCommit(t *testing.T) (r *rig, p *peer, held *warren.Queue, finish func
 	var outcome error
 	var once sync.Once
 	finished := make(chan struct{})
-	r = newRig(t, &amqpserver.Server{Broker: openBroker(t, t.TempDir(), warren.Config{Storage: storage.Options{Fault: func(op, _ string) error {
+	r = newRig(t, &amqpserver.Server{Broker: openBroker(t, t.TempDir(), warren.Config{Storage: storage.Config{Fault: func(op, _ string) error {
 		if op != "sync" || !stuck.CompareAndSwap(true, false) {
 			return nil
 		}

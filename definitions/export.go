@@ -31,9 +31,9 @@ type export struct {
 // Export returns a broker's definitions as RabbitMQ's JSON, and notes on the settings that
 // RabbitMQ lacks. The same state always gives the same bytes. Temporary queues are left out.
 //
-// With Options.Users, the result holds password hashes. With Options.Vhost, it has the form
+// With Config.Users, the result holds password hashes. With Config.Vhost, it has the form
 // for one vhost, which names none and can be loaded into any.
-func Export(b *warren.Broker, opts Options) ([]byte, []Note, error) {
+func Export(b *warren.Broker, opts Config) ([]byte, []Note, error) {
 	e := export{sections: map[string][]fields{}, oneVhost: opts.Vhost != ""}
 	top := fields{"rabbit_version": formatVersion, "rabbitmq_version": formatVersion, "product_name": "warren"}
 	names := []string{"parameters", "policies", "queues", "exchanges", "bindings"}

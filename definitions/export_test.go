@@ -34,7 +34,7 @@ func TestExportHasWhatRabbitMQExported(t *testing.T) {
 	s.opts.Vhost = "shop"
 	assertSameSections(t, sample("export-one-vhost.json"), s.export())
 	assert.NotContains(t, s.export(), "password")
-	_, _, err := definitions.Export(s.Broker, definitions.Options{Vhost: "missing"})
+	_, _, err := definitions.Export(s.Broker, definitions.Config{Vhost: "missing"})
 	assert.ErrorIs(t, err, warren.ErrNotFound)
 }
 
@@ -76,7 +76,7 @@ func declareInGo(t *testing.T, v *warren.Vhost) {
 func TestExportOfWhatGoDeclared(t *testing.T) {
 	s := newSite(t)
 	declareInGo(t, s.DefaultVhost())
-	data, notes, err := definitions.Export(s.Broker, definitions.Options{Vhost: "/"})
+	data, notes, err := definitions.Export(s.Broker, definitions.Config{Vhost: "/"})
 	require.NoError(t, err)
 	assert.Equal(t, []string{
 		`policy "attempts" in vhost "/": ApplyTo: RabbitMQ will apply it to fewer types, which have all its settings`,

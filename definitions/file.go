@@ -37,8 +37,8 @@ type File struct {
 	notes            []Note
 }
 
-// Options say where definitions are loaded to, or exported from.
-type Options struct {
+// Config says where definitions are loaded to, or exported from.
+type Config struct {
 	// Users holds users and permissions. Without it they are left out, which a load reports.
 	Users *access.Users
 	// Vhost confines the call to one vhost, and leaves out users and permissions. A load puts

@@ -23,7 +23,7 @@ const inFlight = 512
 //
 // Everything is checked first, so an [*Error] means that nothing has changed. Any other error, such as
 // that of ctx or the disk, may leave part of the file loaded; loading it again adds the rest.
-func (f *File) Load(ctx context.Context, b *warren.Broker, opts Options) ([]Note, error) {
+func (f *File) Load(ctx context.Context, b *warren.Broker, opts Config) ([]Note, error) {
 	l := &load{file: f, broker: b, opts: opts, plans: map[string]*plan{}, notes: slices.Clone(f.notes), rehearsed: map[string]bool{}}
 	if cluster := b.Cluster(); cluster != nil {
 		if err := cluster.Sync(ctx); err != nil {
@@ -43,11 +43,11 @@ func (f *File) Load(ctx context.Context, b *warren.Broker, opts Options) ([]Note
 type load struct {
 	file   *File
 	broker *warren.Broker
-	opts   Options
+	opts   Config
 	notes  []Note
 	plans  map[string]*plan
 	users  *access.Users // nil if they are left out
-	sole   string        // the one vhost that the file names, for Options.Vhost
+	sole   string        // the one vhost that the file names, for Config.Vhost
 
 	scratch   *warren.Broker
 	rehearsed map[string]bool

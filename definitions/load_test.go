@@ -41,14 +41,14 @@ func parse(t testing.TB, text string) *definitions.File {
 type site struct {
 	*warren.Broker
 	t    testing.TB
-	opts definitions.Options
+	opts definitions.Config
 }
 
 func newSite(t testing.TB) *site { return siteOf(t, must(warren.New(warren.Config{}))) }
 
 func siteOf(t testing.TB, b *warren.Broker) *site {
 	t.Cleanup(func() { assert.NoError(t, b.Close()) })
-	return &site{b, t, definitions.Options{Users: &access.Users{}}}
+	return &site{b, t, definitions.Config{Users: &access.Users{}}}
 }
 
 func (s *site) try(text string) ([]definitions.Note, error) {
@@ -129,7 +129,7 @@ func TestLoadUsers(t *testing.T) {
 
 	s = newSite(t)
 	s.opts.Users = nil
-	assert.Equal(t, []string{"users: users and permissions are left out, since Options.Users is not set"}, s.load(sample("export.json")))
+	assert.Equal(t, []string{"users: users and permissions are left out, since Config.Users is not set"}, s.load(sample("export.json")))
 }
 
 func TestOdditiesAndWhatIsLeftOut(t *testing.T) {

@@ -41,7 +41,7 @@ func startPeer(t *testing.T, defaultQueueType string) *peer {
 	if *rabbitAMQP == "" {
 		s := warrentest.Start(t)
 		p.load = func(text string) {
-			_, err := parse(t, text).Load(t.Context(), s.Broker(), definitions.Options{})
+			_, err := parse(t, text).Load(t.Context(), s.Broker(), definitions.Config{})
 			require.NoError(t, err)
 		}
 		p.load(`{"metadata": {"default_queue_type": "` + defaultQueueType + `"}}`)

@@ -84,7 +84,7 @@ func (l *load) checkUsers() error {
 	f, users := l.file, l.opts.Users
 	if users == nil || l.opts.Vhost != "" {
 		if len(f.users)+len(f.permissions)+len(f.topicPermissions) > 0 {
-			reason := "users and permissions are left out, since Options.Users is not set"
+			reason := "users and permissions are left out, since Config.Users is not set"
 			if l.opts.Vhost != "" {
 				reason = "users and permissions are left out of a load into one vhost"
 			}

@@ -17,7 +17,7 @@ import (
 // consumer flushes an attempt and appends an ack for each record.
 func BenchmarkLoneCaller(b *testing.B) {
 	const turn = 50
-	s := open(b, b.TempDir(), Options{})
+	s := open(b, b.TempDir(), Config{})
 	bare, err := os.Create(filepath.Join(b.TempDir(), "bare"))
 	require.NoError(b, err)
 	record := make([]byte, 200)
@@ -55,7 +55,7 @@ func BenchmarkLoneCaller(b *testing.B) {
 func BenchmarkWaiters(b *testing.B) {
 	for _, waiters := range []int{2, 8, 64, 1000} {
 		b.Run(fmt.Sprint(waiters), func(b *testing.B) {
-			s := open(b, b.TempDir(), Options{})
+			s := open(b, b.TempDir(), Config{})
 			record := make([]byte, 200)
 			var done atomic.Int64
 			var group sync.WaitGroup
@@ -75,7 +75,7 @@ func BenchmarkWaiters(b *testing.B) {
 func BenchmarkBatches(b *testing.B) {
 	for _, size := range []int{32 << 10, 1 << 20} {
 		b.Run(fmt.Sprint(size), func(b *testing.B) {
-			s := open(b, b.TempDir(), Options{})
+			s := open(b, b.TempDir(), Config{})
 			record := make([]byte, size)
 			b.SetBytes(int64(size))
 			b.ReportAllocs()
@@ -93,14 +93,14 @@ func BenchmarkOpen(b *testing.B) {
 	b.Run("new", func(b *testing.B) {
 		for b.Loop() {
 			dir := b.TempDir()
-			require.NoError(b, open(b, dir, Options{}).Close())
+			require.NoError(b, open(b, dir, Config{}).Close())
 			require.NoError(b, os.RemoveAll(dir))
 		}
 	})
 	b.Run("again", func(b *testing.B) {
 		x := newSample(b)
 		for b.Loop() {
-			require.NoError(b, open(b, x.root, Options{}).Close())
+			require.NoError(b, open(b, x.root, Config{}).Close())
 		}
 	})
 }

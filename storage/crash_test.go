@@ -41,7 +41,7 @@ func item(n int) []byte {
 }
 
 // open recovers the ledger, and fails unless the items are whole and in series.
-func (l *ledger) open(t *testing.T, dir string, o Options) error {
+func (l *ledger) open(t *testing.T, dir string, o Config) error {
 	s, err := Open(t.Context(), dir, o)
 	if err != nil {
 		return err
@@ -158,7 +158,7 @@ func (b *bench) cut() (dir string, confirmed int) {
 func (b *bench) survives(when string) {
 	dir, confirmed := b.cut()
 	var after ledger
-	if assert.NoError(b.t, after.open(b.t, dir, Options{}), when) {
+	if assert.NoError(b.t, after.open(b.t, dir, Config{}), when) {
 		assert.GreaterOrEqual(b.t, after.next, confirmed, when)
 		assert.NoError(b.t, after.store.Close(), when)
 	}
@@ -173,7 +173,7 @@ func (b *bench) cutBeforeEach(op, path string) error {
 func TestPowerCutAtEveryStep(t *testing.T) {
 	for seed := range uint64(2) {
 		b := newBench(t, t.TempDir(), seed)
-		require.NoError(t, b.open(t, b.dir, Options{Fault: b.cutBeforeEach}))
+		require.NoError(t, b.open(t, b.dir, Config{Fault: b.cutBeforeEach}))
 		b.work(t)
 		require.NoError(t, b.store.Close())
 		require.EqualValues(t, b.next-1, b.confirmed.Load())
@@ -184,7 +184,7 @@ func TestPowerCutAtEveryStep(t *testing.T) {
 
 func TestPowerCutDuringRecovery(t *testing.T) {
 	b := newBench(t, t.TempDir(), 3)
-	require.NoError(t, b.open(t, b.dir, Options{Fault: b.disk.Observe, SyncInterval: 1 << 50}))
+	require.NoError(t, b.open(t, b.dir, Config{Fault: b.disk.Observe, SyncInterval: 1 << 50}))
 	defer func() { require.NoError(t, b.store.Close()) }()
 	b.add()
 	require.NoError(t, b.checkpoint(t, false))
@@ -198,7 +198,7 @@ func TestPowerCutDuringRecovery(t *testing.T) {
 		dir, confirmed := b.cut()
 		again := newBench(t, dir, seed)
 		again.confirmed.Store(int64(confirmed))
-		require.NoError(t, again.open(t, dir, Options{Fault: again.cutBeforeEach}))
+		require.NoError(t, again.open(t, dir, Config{Fault: again.cutBeforeEach}))
 		again.confirmed.Store(int64(again.next))
 		again.survives("what was replayed is durable")
 		again.addAndSync(t)
@@ -211,7 +211,7 @@ func TestPowerCutDuringRecovery(t *testing.T) {
 func TestPowerCutAfterKill(t *testing.T) {
 	b := newBench(t, t.TempDir(), 4)
 	var killed atomic.Bool
-	require.NoError(t, b.open(t, b.dir, Options{SyncInterval: 1 << 50, Fault: func(op, path string) error {
+	require.NoError(t, b.open(t, b.dir, Config{SyncInterval: 1 << 50, Fault: func(op, path string) error {
 		if killed.Load() {
 			return errInjected
 		}
@@ -225,7 +225,7 @@ func TestPowerCutAfterKill(t *testing.T) {
 	require.ErrorIs(t, b.store.Close(), errInjected)
 
 	b.ledger = new(ledger)
-	require.NoError(t, b.open(t, b.dir, Options{Fault: b.disk.Observe}))
+	require.NoError(t, b.open(t, b.dir, Config{Fault: b.disk.Observe}))
 	require.Equal(t, 3, b.next)
 	b.confirmed.Store(3)
 	for range 10 {
@@ -243,7 +243,7 @@ func TestFailureAtEveryStep(t *testing.T) {
 			var steps atomic.Int64
 			var calm atomic.Bool
 			var failedSyncs sync.Map
-			o := Options{Fault: func(op, path string) error {
+			o := Config{Fault: func(op, path string) error {
 				n := steps.Add(1)
 				if !calm.Load() && (n == step || step%2 == 0 && n == step+1+step/2%23) {
 					if filepath.Base(filepath.Dir(path)) != filepath.Base(b.dir) && path != b.dir {

@@ -56,7 +56,7 @@ type sample struct {
 }
 
 func newSample(t testing.TB) *sample {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	x := &sample{
 		disk: s.disk, blocks: map[Location]string{},
 		checkpoint: []string{"state 1", "state 2", "state 3"},
@@ -92,7 +92,7 @@ func (x *sample) refused(t *testing.T, name string, inBlock bool) {
 	require.ErrorIs(t, checked, ErrDamaged, name)
 	require.ErrorContains(t, checked, filepath.Base(name))
 	require.NotEmpty(t, report.Damage)
-	s, err := Open(t.Context(), x.root, Options{})
+	s, err := Open(t.Context(), x.root, Config{})
 	if inBlock {
 		require.NoError(t, err)
 		for l, want := range x.blocks {
@@ -120,7 +120,7 @@ func (x *sample) salvaged(t *testing.T) (lost int) {
 	report.Damage, report.Torn = nil, nil
 	require.Equal(t, report, clean)
 
-	s := open(t, to, Options{})
+	s := open(t, to, Config{})
 	for _, pair := range [][2][]string{{x.checkpoint, s.checkpoint}, {x.journal, s.journal}} {
 		kept := slices.DeleteFunc(slices.Clone(pair[0]), func(r string) bool { return !slices.Contains(pair[1], r) })
 		require.Equal(t, fmt.Sprint(kept), fmt.Sprint(pair[1]))
@@ -177,7 +177,7 @@ func TestMissingAndShortFilesAreFound(t *testing.T) {
 
 // Without Close, only later frames and the marker of the last file vouch for the rest.
 func TestDamageAfterACrashIsToldFromATornTail(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, "first", "second", "third")
 	name := filepath.Join(journalDir, numbered(1))
 	crashed := func(edit func(string) string) string {
@@ -190,9 +190,9 @@ func TestDamageAfterACrashIsToldFromATornTail(t *testing.T) {
 		}
 		return dir
 	}
-	_, err := Open(t.Context(), crashed(func(c string) string { return flipped(c, strings.Index(c, "second")) }), Options{})
+	_, err := Open(t.Context(), crashed(func(c string) string { return flipped(c, strings.Index(c, "second")) }), Config{})
 	require.ErrorIs(t, err, ErrDamaged)
-	_, err = Open(t.Context(), crashed(func(string) string { return "" }), Options{})
+	_, err = Open(t.Context(), crashed(func(string) string { return "" }), Config{})
 	require.ErrorIs(t, err, ErrDamaged)
 
 	torn := crashed(func(c string) string { return c[:len(c)-1] })
@@ -201,19 +201,19 @@ func TestDamageAfterACrashIsToldFromATornTail(t *testing.T) {
 	require.Len(t, report.Torn, 1)
 
 	before := contents(t, torn)
-	refusing, err := Open(t.Context(), torn, Options{})
+	refusing, err := Open(t.Context(), torn, Config{})
 	require.NoError(t, err)
 	require.ErrorIs(t, refusing.Recover(nil, func([]byte) error { return errInjected }), errInjected)
 	require.NoError(t, refusing.Close())
 	require.Equal(t, before, contents(t, torn), "nothing is repaired until the owner has accepted it all")
 
-	r := open(t, torn, Options{})
+	r := open(t, torn, Config{})
 	r.put(t, "fourth")
 	require.Equal(t, []string{"first", "second", "fourth"}, r.reopen(t).journal)
 }
 
 func TestHalfARecordIsNotReplayed(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, "before", pattern(1, maxFrame+100))
 	dir := t.TempDir()
 	for path, content := range contents(t, s.disk.root) {
@@ -224,17 +224,17 @@ func TestHalfARecordIsNotReplayed(t *testing.T) {
 			writeFile(t, filepath.Join(dir, path), content)
 		}
 	}
-	r := open(t, dir, Options{})
+	r := open(t, dir, Config{})
 	r.put(t, pattern(2, maxFrame), "after")
 	require.True(t, slices.Equal([]string{"before", pattern(2, maxFrame), "after"}, r.reopen(t).journal))
 }
 
 // A record may hold another store's journal, whose frames must not be believed.
 func TestFramesInsideRecordsAreIgnored(t *testing.T) {
-	other := open(t, t.TempDir(), Options{})
+	other := open(t, t.TempDir(), Config{})
 	other.put(t, "a", "b", "c", "d")
 	name := filepath.Join(journalDir, numbered(1))
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, "first", contents(t, other.disk.root)[name]+"padding")
 	dir := t.TempDir()
 	for path, content := range contents(t, s.disk.root) {
@@ -243,7 +243,7 @@ func TestFramesInsideRecordsAreIgnored(t *testing.T) {
 	report, err := Salvage(t.Context(), dir, t.TempDir())
 	require.NoError(t, err)
 	require.Equal(t, 1, report.JournalRecords)
-	require.Equal(t, []string{"first"}, open(t, dir, Options{}).journal)
+	require.Equal(t, []string{"first"}, open(t, dir, Config{}).journal)
 }
 
 func TestLostBlocksStayLostAcrossCheckpoints(t *testing.T) {
@@ -252,7 +252,7 @@ func TestLostBlocksStayLostAcrossCheckpoints(t *testing.T) {
 	to := t.TempDir()
 	_, err := Salvage(t.Context(), x.root, to)
 	require.NoError(t, err)
-	s := open(t, to, Options{})
+	s := open(t, to, Config{})
 	require.NoError(t, s.Commit(s.Cut(), []SegmentID{1, 2}, nil, emitting()))
 	_, err = s.reopen(t).Read(Location{Segment: 2, Length: 5})
 	require.ErrorIs(t, err, ErrLost)
@@ -262,7 +262,7 @@ func TestNewerFormatIsRefused(t *testing.T) {
 	x := newSample(t)
 	writeFile(t, x.path(checkpointName), string(appendPreamble(nil, formatVersion+1, 0))+"anything")
 	before := contents(t, x.root)
-	_, err := Open(t.Context(), x.root, Options{})
+	_, err := Open(t.Context(), x.root, Config{})
 	require.ErrorIs(t, err, ErrVersion)
 	require.ErrorContains(t, err, x.path(checkpointName))
 	_, err = Salvage(t.Context(), x.root, t.TempDir())

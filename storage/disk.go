@@ -35,7 +35,7 @@ const (
 	lockRetry = 10 * time.Millisecond
 )
 
-// disk changes the files of one folder, giving Options.Fault its say.
+// disk changes the files of one folder, giving Config.Fault its say.
 type disk struct {
 	root  string
 	fault func(op, path string) error

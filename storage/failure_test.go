@@ -31,7 +31,7 @@ func TestFailureAndRepair(t *testing.T) {
 		var board switchboard
 		var failures atomic.Int32
 		dir := t.TempDir()
-		s := open(t, dir, Options{Fault: board.fault, OnFail: func(error) { failures.Add(1) }})
+		s := open(t, dir, Config{Fault: board.fault, OnFail: func(error) { failures.Add(1) }})
 		cut := s.Cut()
 		at := s.blocks(t, 0, "block")[0]
 		require.NoError(t, s.Commit(cut, []SegmentID{at.Segment}, nil, emitting()))
@@ -80,7 +80,7 @@ func TestFailureAndRepair(t *testing.T) {
 func TestCommitWithoutRoomForTheReserve(t *testing.T) {
 	var board switchboard
 	dir := t.TempDir()
-	s := open(t, dir, Options{})
+	s := open(t, dir, Config{})
 	cut := s.Cut()
 	at := s.blocks(t, 0, "drained")[0]
 	require.NoError(t, s.Commit(cut, []SegmentID{at.Segment}, nil, emitting("old")))
@@ -88,7 +88,7 @@ func TestCommitWithoutRoomForTheReserve(t *testing.T) {
 	require.NoError(t, os.Remove(s.disk.path(reserveName)))
 
 	board.fail("write", reserveName)
-	s = open(t, dir, Options{Fault: board.fault})
+	s = open(t, dir, Config{Fault: board.fault})
 	require.ErrorIs(t, s.Err(), errInjected)
 	require.Equal(t, "drained", s.block(t, at))
 
@@ -100,14 +100,14 @@ func TestCommitWithoutRoomForTheReserve(t *testing.T) {
 	require.NoFileExists(t, s.disk.segmentPath(at.Segment))
 	require.ErrorIs(t, s.Close(), errInjected)
 
-	s = open(t, dir, Options{})
+	s = open(t, dir, Config{})
 	require.NoError(t, s.Err())
 	require.Equal(t, []string{"new"}, s.checkpoint)
 	require.Empty(t, s.journal)
 }
 
 func TestFailedCommitVoidsItsBlocks(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	cut := s.Cut()
 	kept := s.blocks(t, 0, "kept")[0]
 	require.NoError(t, s.Commit(cut, []SegmentID{kept.Segment}, nil, emitting("old")))
@@ -128,26 +128,26 @@ func TestFailedCommitVoidsItsBlocks(t *testing.T) {
 	require.Error(t, s.Commit(cut, nil, nil, emitting()), "a cut from before the failure")
 	require.Error(t, s.Close())
 
-	s = open(t, s.disk.root, Options{})
+	s = open(t, s.disk.root, Config{})
 	require.Equal(t, []string{"old"}, s.checkpoint)
 	require.Equal(t, []string{"after"}, s.journal)
 	require.Equal(t, "kept", s.block(t, kept))
 }
 
 func TestCommitRefusesMistakes(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	older, newer := s.Cut(), s.Cut()
 	require.NoError(t, s.Commit(newer, nil, nil, emitting("newer")))
 	require.ErrorContains(t, s.Commit(older, nil, nil, emitting("older")), "out of date")
 	require.ErrorContains(t, s.Commit(s.Cut(), []SegmentID{42}, nil, emitting()), "segment 42")
 	require.Error(t, s.Close())
-	require.Equal(t, []string{"newer"}, open(t, s.disk.root, Options{}).checkpoint)
+	require.Equal(t, []string{"newer"}, open(t, s.disk.root, Config{}).checkpoint)
 }
 
 func TestFailedSegmentSyncIsNotRetriedWithoutRewriting(t *testing.T) {
 	var board switchboard
 	var writes atomic.Int32
-	s := open(t, t.TempDir(), Options{Fault: func(op, path string) error {
+	s := open(t, t.TempDir(), Config{Fault: func(op, path string) error {
 		if op == "write" && strings.HasSuffix(path, segmentSuffix) {
 			writes.Add(1)
 		}
@@ -168,7 +168,7 @@ func TestFailedSegmentSyncIsNotRetriedWithoutRewriting(t *testing.T) {
 func TestReserveFollowsWhatIsOwed(t *testing.T) {
 	var board switchboard
 	dir := t.TempDir()
-	s, path := open(t, dir, Options{Fault: board.fault}), filepath.Join(dir, reserveName)
+	s, path := open(t, dir, Config{Fault: board.fault}), filepath.Join(dir, reserveName)
 	size := func() int64 {
 		info, err := os.Stat(path)
 		require.NoError(t, err)

@@ -19,8 +19,8 @@ import (
 func TestLock(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := t.TempDir()
-		s := open(t, dir, Options{})
-		_, err := Open(t.Context(), dir, Options{})
+		s := open(t, dir, Config{})
+		_, err := Open(t.Context(), dir, Config{})
 		require.ErrorIs(t, err, ErrLocked)
 		require.ErrorContains(t, err, dir)
 		_, err = Check(t.Context(), dir)
@@ -28,22 +28,22 @@ func TestLock(t *testing.T) {
 
 		ctx, cancel := context.WithTimeout(t.Context(), time.Second)
 		defer cancel()
-		_, err = Open(ctx, dir, Options{Wait: true})
+		_, err = Open(ctx, dir, Config{Wait: true})
 		require.ErrorIs(t, err, ErrLocked)
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 
 		s.Append([]byte("handed over"))
 		time.AfterFunc(time.Second, func() { assert.NoError(t, s.Close()) })
-		require.Equal(t, []string{"handed over"}, open(t, dir, Options{Wait: true}).journal)
+		require.Equal(t, []string{"handed over"}, open(t, dir, Config{Wait: true}).journal)
 	})
 }
 
 func TestBadPaths(t *testing.T) {
 	file := filepath.Join(t.TempDir(), "file")
 	writeFile(t, file, "")
-	_, err := Open(t.Context(), "", Options{})
+	_, err := Open(t.Context(), "", Config{})
 	require.ErrorContains(t, err, "empty")
-	_, err = Open(t.Context(), file, Options{})
+	_, err = Open(t.Context(), file, Config{})
 	require.ErrorContains(t, err, "not a folder")
 	empty := t.TempDir()
 	_, err = Check(t.Context(), empty)
@@ -56,7 +56,7 @@ func TestFilesArePrivate(t *testing.T) {
 		t.Skip("files inherit their folder's access list")
 	}
 	top := filepath.Join(t.TempDir(), "new")
-	s := open(t, filepath.Join(top, "data"), Options{})
+	s := open(t, filepath.Join(top, "data"), Config{})
 	cut := s.Cut()
 	require.NoError(t, s.Commit(cut, []SegmentID{s.blocks(t, 0, "x")[0].Segment}, nil, emitting()))
 	require.NoError(t, s.Backup(t.Context(), filepath.Join(top, "backup")))
@@ -79,7 +79,7 @@ func TestStraysAreHarmless(t *testing.T) {
 			writeFile(t, filepath.Join(dir, folder, name), strays[len(strays)-1])
 		}
 	}
-	s := open(t, dir, Options{})
+	s := open(t, dir, Config{})
 	s.put(t, "a")
 	require.NoError(t, s.Commit(s.Cut(), nil, nil, emitting("a")))
 	s.put(t, "b")
@@ -94,7 +94,7 @@ func TestStraysAreHarmless(t *testing.T) {
 }
 
 func TestSegmentLifetimes(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	cut := s.Cut()
 	durable, scratch, dead := s.blocks(t, 0, "durable")[0], s.blocks(t, 0, "scratch")[0], s.blocks(t, 0, "dead")[0]
 	commit := func(c Cut) {
@@ -130,7 +130,7 @@ func TestFullSegmentSpillsIntoANewOne(t *testing.T) {
 	if runtime.GOOS == "windows" {
 		t.Skip("the hole would take real space")
 	}
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.Cut()
 	id := s.blocks(t, 0, "first")[0].Segment
 	s.segments.resize(s.segments.byID[id], maxSegmentSize-blockHeader-10)
@@ -141,7 +141,7 @@ func TestFullSegmentSpillsIntoANewOne(t *testing.T) {
 }
 
 func TestManySegmentsFewDescriptors(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.Cut()
 	var at []Location
 	for i := range 3 * maxOpenSegments {
@@ -162,14 +162,14 @@ func TestManySegmentsFewDescriptors(t *testing.T) {
 }
 
 func TestJournalSpaceIsReclaimed(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, pattern(0, 2*journalFileSize))
 	require.NoError(t, s.Commit(s.Cut(), nil, nil, emitting()))
 	require.Less(t, folderSize(t, s.disk.root), int64(1<<10))
 }
 
 func TestUseAfterClose(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	cut := s.Cut()
 	at := s.blocks(t, 0, "x")[0]
 	ticket := s.Append([]byte("synced by Close"))
@@ -190,7 +190,7 @@ func TestBackupOutlastsACheckpoint(t *testing.T) {
 	x, to := newSample(t), filepath.Join(t.TempDir(), "backup")
 	var s *opened
 	var once sync.Once
-	s = open(t, x.root, Options{Fault: func(op, path string) error {
+	s = open(t, x.root, Config{Fault: func(op, path string) error {
 		if op == "create" && strings.HasPrefix(path, filepath.Join(to, journalDir, "0")) {
 			once.Do(func() {
 				require.NoError(t, s.Commit(s.Cut(), nil, nil, emitting("everything is gone")))
@@ -198,7 +198,7 @@ func TestBackupOutlastsACheckpoint(t *testing.T) {
 				for name, content := range contents(t, to) {
 					writeFile(t, filepath.Join(unfinished, name), content)
 				}
-				_, err := Open(t.Context(), unfinished, Options{})
+				_, err := Open(t.Context(), unfinished, Config{})
 				require.ErrorIs(t, err, ErrDamaged)
 			})
 		}
@@ -209,7 +209,7 @@ func TestBackupOutlastsACheckpoint(t *testing.T) {
 	require.Zero(t, folderSize(t, x.path(segmentDir)))
 	require.ErrorContains(t, s.Backup(t.Context(), to), "not empty")
 
-	b := open(t, to, Options{})
+	b := open(t, to, Config{})
 	require.Equal(t, x.checkpoint, b.checkpoint)
 	require.Equal(t, append(x.journal, "unsynced"), b.journal)
 	for l, want := range x.blocks {
@@ -219,7 +219,7 @@ func TestBackupOutlastsACheckpoint(t *testing.T) {
 
 func TestFailedBackupLeavesNothing(t *testing.T) {
 	var board switchboard
-	s, to := open(t, newSample(t).root, Options{Fault: board.fault}), t.TempDir()
+	s, to := open(t, newSample(t).root, Config{Fault: board.fault}), t.TempDir()
 	board.fail("write", filepath.Join(to, segmentDir))
 	require.ErrorIs(t, s.Backup(t.Context(), to), errInjected)
 	require.NoError(t, s.Err())

@@ -64,10 +64,10 @@ func FuzzFolder(f *testing.F) {
 		}
 		_, err := Salvage(context.Background(), dir, to)
 		require.NoError(t, err)
-		require.NoError(t, open(t, to, Options{}).Close())
+		require.NoError(t, open(t, to, Config{}).Close())
 		require.NoError(t, os.RemoveAll(to))
 
-		s, err := Open(context.Background(), dir, Options{})
+		s, err := Open(context.Background(), dir, Config{})
 		if err != nil {
 			require.ErrorIs(t, err, ErrDamaged)
 			return

@@ -5,7 +5,7 @@ import "sync/atomic"
 // notifier holds the callbacks that have yet to run. Store.mu guards it.
 type notifier struct {
 	waiting  []callback
-	failures []error // for Options.OnFail
+	failures []error // for Config.OnFail
 	wake     signal
 	stopped  bool
 }

@@ -41,8 +41,8 @@ var (
 	ErrClosed = errors.New("store is closed")
 )
 
-// Options adjust a [Store]. The zero value is the safe choice.
-type Options struct {
+// Config adjusts a [Store]. The zero value is the safe choice.
+type Config struct {
 	// Wait makes Open wait for the folder's lock until its context ends.
 	Wait bool
 	// SyncInterval, if positive, makes Sync and Notify wait only until the
@@ -77,7 +77,7 @@ func SyncBound(i int) time.Duration { return 125 * time.Microsecond << i }
 // A Store is an open folder. Its methods are safe for concurrent use, except
 // where they say otherwise.
 type Store struct {
-	opts     Options
+	opts     Config
 	disk     disk
 	lock     *flock.Flock
 	found    *survey // what Open saw; nil after Recover
@@ -115,7 +115,7 @@ type Store struct {
 // Open locks dir, creating it if need be, and verifies the checkpoint, the
 // journal and the list of segments. If it refuses the folder, with [ErrLocked],
 // [ErrDamaged] or [ErrVersion], it has changed no data. Call Recover next.
-func Open(ctx context.Context, dir string, o Options) (*Store, error) {
+func Open(ctx context.Context, dir string, o Config) (*Store, error) {
 	if o.SyncInterval < 0 {
 		return nil, fmt.Errorf("storage: SyncInterval is negative: %v", o.SyncInterval)
 	}

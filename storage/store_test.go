@@ -22,7 +22,7 @@ func collect(into *[]string) func([]byte) error {
 	}
 }
 
-func open(t testing.TB, dir string, o Options) *opened {
+func open(t testing.TB, dir string, o Config) *opened {
 	t.Helper()
 	s, err := Open(t.Context(), dir, o)
 	require.NoError(t, err)
@@ -35,7 +35,7 @@ func open(t testing.TB, dir string, o Options) *opened {
 func (s *opened) reopen(t testing.TB) *opened {
 	t.Helper()
 	require.NoError(t, s.Close())
-	return open(t, s.disk.root, Options{})
+	return open(t, s.disk.root, Config{})
 }
 
 // put appends and syncs each record.
@@ -88,7 +88,7 @@ func TestRecordsOfEverySizeComeBack(t *testing.T) {
 	for i, n := range []int{0, 1, 100, maxPiece, maxPiece + 1, room - 1, room, room + 1, 0, 2*journalFileSize + 5, 7} {
 		want = append(want, pattern(i, n))
 	}
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, want...)
 	for _, r := range want {
 		s.Append([]byte(r))
@@ -103,7 +103,7 @@ func TestRecordsOfEverySizeComeBack(t *testing.T) {
 }
 
 func TestCheckpointReplacesJournalUpToCut(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	s.put(t, "a")
 	s.Append([]byte("b"))
 	require.Positive(t, s.JournalBytes())

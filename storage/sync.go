@@ -71,7 +71,7 @@ func (g *group) release(slot **round) {
 }
 
 // Sync returns when t's record and all before it are on disk, or, with a
-// [Options.SyncInterval], when they are written. Concurrent callers share one
+// [Config.SyncInterval], when they are written. Concurrent callers share one
 // fsync. A caller that finds the disk idle does the write and fsync itself, and
 // its context cannot interrupt those.
 //

@@ -44,7 +44,7 @@ func (g *gate) open() {
 func TestLoneCallerPaysOneWriteAndOneSync(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := newGate()
-		s := open(t, t.TempDir(), Options{Fault: g.fault})
+		s := open(t, t.TempDir(), Config{Fault: g.fault})
 		before := g.syncs.Load()
 		for range 100 {
 			s.Append([]byte("an ack that nobody waits for"))
@@ -60,7 +60,7 @@ func TestLoneCallerPaysOneWriteAndOneSync(t *testing.T) {
 
 func TestUnawaitedRecordsReachTheDisk(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := open(t, t.TempDir(), Options{})
+		s := open(t, t.TempDir(), Config{})
 		for range 3 {
 			s.Append([]byte("first"))
 			time.Sleep(time.Millisecond)
@@ -77,7 +77,7 @@ func TestUnawaitedRecordsReachTheDisk(t *testing.T) {
 func TestWaitersShareASyncAndFlushDoesNotWaitForIt(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		g := newGate()
-		s := open(t, t.TempDir(), Options{Fault: g.fault})
+		s := open(t, t.TempDir(), Config{Fault: g.fault})
 		g.shut.Store(true)
 		var done atomic.Int32
 		for range 64 {
@@ -104,7 +104,7 @@ func TestWaitersShareASyncAndFlushDoesNotWaitForIt(t *testing.T) {
 
 func TestSyncInterval(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		s := open(t, t.TempDir(), Options{SyncInterval: time.Second})
+		s := open(t, t.TempDir(), Config{SyncInterval: time.Second})
 		start := time.Now()
 		s.put(t, "a", "b")
 		done := make(chan error)
@@ -120,7 +120,7 @@ func TestSyncInterval(t *testing.T) {
 }
 
 func TestNotifyKeepsOrderThroughClose(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	var got, want []int
 	for i := range 2000 {
 		ticket := s.Append([]byte("x"))
@@ -143,7 +143,7 @@ func TestNotifyKeepsOrderThroughClose(t *testing.T) {
 }
 
 func TestAppendAndSyncDoNotAllocate(t *testing.T) {
-	s := open(t, t.TempDir(), Options{})
+	s := open(t, t.TempDir(), Config{})
 	record := make([]byte, 100)
 	require.Zero(t, testing.AllocsPerRun(200, func() {
 		s.Append(record)
@@ -158,7 +158,7 @@ func TestAppendAndSyncDoNotAllocate(t *testing.T) {
 func TestEverythingAtOnce(t *testing.T) {
 	const writers = 8
 	var board switchboard
-	s := open(t, t.TempDir(), Options{Fault: board.fault})
+	s := open(t, t.TempDir(), Config{Fault: board.fault})
 	var state sync.Mutex
 	var counts [writers]int
 	var confirmed [writers]atomic.Int64
@@ -192,7 +192,7 @@ func TestEverythingAtOnce(t *testing.T) {
 			want[w] = int(confirmed[w].Load())
 		}
 		produce()
-		r := open(t, dir, Options{})
+		r := open(t, dir, Config{})
 		for i, record := range append(r.checkpoint, r.journal...) {
 			var w, n int
 			_, err := fmt.Sscan(record, &w, &n)

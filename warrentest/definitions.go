@@ -17,7 +17,7 @@ func (s *Server) load(path string) {
 	s.check(err)
 	users := s.Users()
 	guest, hasGuest := users.Get("guest")
-	notes, err := file.Load(s.deadline(), s.Broker(), definitions.Options{Users: users})
+	notes, err := file.Load(s.deadline(), s.Broker(), definitions.Config{Users: users})
 	s.check(err)
 	if hasGuest {
 		s.check(users.Set(guest))

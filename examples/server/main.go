@@ -124,7 +124,7 @@ func load(ctx context.Context, broker *warren.Broker, path string, logger *slog.
 	if file.HasUsers() {
 		users.Delete("guest")
 	}
-	notes, err := file.Load(ctx, broker, definitions.Options{Users: users})
+	notes, err := file.Load(ctx, broker, definitions.Config{Users: users})
 	for _, note := range notes {
 		logger.Warn("definitions: " + note.String())
 	}

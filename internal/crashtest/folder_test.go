@@ -19,7 +19,7 @@ import (
 
 func TestAnotherProcessHasTheFolder(t *testing.T) {
 	t.Parallel()
-	dir, waiting := t.TempDir(), warren.Config{Storage: storage.Options{Wait: true}}
+	dir, waiting := t.TempDir(), warren.Config{Storage: storage.Config{Wait: true}}
 	var child *os.Process
 	opened := make(chan error, 1)
 	tryToOpen := sync.OnceFunc(func() {

@@ -47,7 +47,7 @@ func Watch(root, shadow string) (*Disk, error) {
 	})
 }
 
-// Observe notes an operation that is about to succeed. It fits storage.Options.Fault.
+// Observe notes an operation that is about to succeed. It fits storage.Config.Fault.
 func (d *Disk) Observe(op, path string) error {
 	rel, err := filepath.Rel(d.root, path)
 	if err != nil || !filepath.IsLocal(rel) || op != "sync" && op != "create" {

@@ -42,7 +42,7 @@ func (d *disk) open() (identity, map[quorum.GroupID]*raftLog, error) {
 	if dir == "" {
 		return found.self, found.logs, nil
 	}
-	store, err := storage.Open(d.node.ctx, dir, storage.Options{OnFail: d.node.stop, Fault: d.fault})
+	store, err := storage.Open(d.node.ctx, dir, storage.Config{OnFail: d.node.stop, Fault: d.fault})
 	if err != nil {
 		return found.self, nil, err
 	}
