@@ -13,15 +13,15 @@ type blockage struct {
 	lifted chan struct{}
 }
 
-// Block holds back publishers until Unblock, as a RabbitMQ resource alarm does: a connection that
+// BlockPublishers holds back publishers until UnblockPublishers, as a RabbitMQ resource alarm does: a connection that
 // publishes gets connection.blocked with the reason, and is not read from. The broker's memory
 // limit has the same effect without this call.
-func (s *Server) Block(reason string) {
+func (s *Server) BlockPublishers(reason string) {
 	s.blocked.CompareAndSwap(nil, &blockage{reason, make(chan struct{})})
 }
 
-// Unblock undoes [Server.Block].
-func (s *Server) Unblock() {
+// UnblockPublishers undoes [Server.BlockPublishers].
+func (s *Server) UnblockPublishers() {
 	if b := s.blocked.Swap(nil); b != nil {
 		close(b.lifted)
 	}

@@ -210,7 +210,7 @@ func TestBlockedClientThatDiesGivesBackWhatItHeld(t *testing.T) {
 	bubble(t, func(t *testing.T, r *rig) {
 		q, p := r.queue("q", "held"), r.open()
 		p.call(wire.BasicConsumeOK, consume(1, "q", false))
-		r.Block("test")
+		r.BlockPublishers("test")
 		p.send(publish(1, "q", nil))
 		synctest.Wait()
 		require.True(t, r.Connections()[0].Blocked)

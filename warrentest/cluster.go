@@ -29,8 +29,8 @@ func StartCluster(t testing.TB, nodes int, options ...Option) *Cluster {
 	return startCluster(t, nodes, onLoopback, options)
 }
 
-// StartClusterInMemory is StartCluster without sockets. See [StartInMemory].
-func StartClusterInMemory(t testing.TB, nodes int, options ...Option) *Cluster {
+// StartClusterWithoutSockets is StartCluster without sockets. See [StartWithoutSocket].
+func StartClusterWithoutSockets(t testing.TB, nodes int, options ...Option) *Cluster {
 	t.Helper()
 	return startCluster(t, nodes, inMemory, options)
 }

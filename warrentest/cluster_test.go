@@ -69,7 +69,7 @@ func TestClusterSurvivesItsLeader(t *testing.T) {
 
 func TestMinorityConfirmsOnlyOnceHealed(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		c := warrentest.StartClusterInMemory(t, 3)
+		c := warrentest.StartClusterWithoutSockets(t, 3)
 		withJobs(t, c, func(leader, a, _ *warrentest.Server) {
 			_, alone := connect(t, leader)
 			_, together := connect(t, a)
@@ -92,7 +92,7 @@ func TestMinorityConfirmsOnlyOnceHealed(t *testing.T) {
 
 func TestWholeClusterRestarts(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		c := warrentest.StartClusterInMemory(t, 3)
+		c := warrentest.StartClusterWithoutSockets(t, 3)
 		withJobs(t, c, func(_, a, _ *warrentest.Server) {
 			a.Publish("", warren.Message{RoutingKey: "jobs", Body: []byte("kept")})
 			for _, s := range c.Nodes {

@@ -53,7 +53,7 @@ func (s *Server) NackNext(n int) {
 // BlockPublishers raises a memory alarm until [Server.UnblockPublishers]: a connection that
 // publishes gets connection.blocked, and is not read from.
 func (s *Server) BlockPublishers() {
-	s.settle().Block(blockReason)
+	s.settle().BlockPublishers(blockReason)
 	s.faults.blocked.Store(true)
 }
 
@@ -62,7 +62,7 @@ func (s *Server) UnblockPublishers() {
 	s.faults.blocked.Store(false)
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.amqp.Unblock()
+	s.amqp.UnblockPublishers()
 }
 
 // Stop shuts the broker down until [Server.Restart]. Clients get CONNECTION_FORCED, and new

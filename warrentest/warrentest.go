@@ -83,11 +83,11 @@ func Start(t testing.TB, options ...Option) *Server {
 	return start(t, onLoopback, options)
 }
 
-// StartInMemory is Start without a socket. Clients connect with [Server.Dial], and work inside
+// StartWithoutSocket is Start without a socket. Clients connect with [Server.Dial], and work inside
 // [testing/synctest]:
 //
 //	conn, err := amqp.DialConfig(s.URL(), amqp.Config{Dial: s.Dial})
-func StartInMemory(t testing.TB, options ...Option) *Server {
+func StartWithoutSocket(t testing.TB, options ...Option) *Server {
 	t.Helper()
 	return start(t, inMemory, options)
 }
@@ -182,7 +182,7 @@ func (s *Server) run() {
 	s.check(err)
 	server := &amqpserver.Server{Broker: b, Users: s.users, Logger: cfg.Logger, OnLogin: s.faults.login, OnPublish: s.onPublish}
 	if s.faults.blocked.Load() {
-		server.Block(blockReason)
+		server.BlockPublishers(blockReason)
 	}
 	l := s.door.admit()
 	s.broker, s.amqp, s.stopped = b, server, false

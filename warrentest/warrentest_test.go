@@ -24,7 +24,7 @@ func both(t *testing.T, f func(*testing.T, *warrentest.Server)) {
 	})
 	t.Run("memory", func(t *testing.T) {
 		t.Parallel()
-		synctest.Test(t, func(t *testing.T) { f(t, warrentest.StartInMemory(t)) })
+		synctest.Test(t, func(t *testing.T) { f(t, warrentest.StartWithoutSocket(t)) })
 	})
 }
 
@@ -180,7 +180,7 @@ func TestFailuresSayWhatIsThere(t *testing.T) {
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			f, ended := &failure{TB: t}, make(chan struct{})
-			s := warrentest.StartInMemory(f)
+			s := warrentest.StartWithoutSocket(f)
 			s.DeclareQueue("emails", warrentest.Queue{})
 			_, ch := connect(t, s)
 			send(t, ch, "emails", "hello", 0)
