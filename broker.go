@@ -147,8 +147,8 @@ type BrokerStats struct {
 	Memory, MemoryLimit int64
 	// Storage is zero for a broker in memory.
 	Storage storage.Stats
-	// Replicas describes the folder of a replicator that has the method StorageStats() storage.Stats.
-	Replicas storage.Stats
+	// Replicator describes the folder of a replicator that has the method StorageStats() storage.Stats.
+	Replicator storage.Stats
 	// Err is why the broker cannot take messages, if it is closed or cannot write.
 	Err error
 }
@@ -160,7 +160,7 @@ func (b *Broker) Stats() BrokerStats {
 		s.Storage, s.Err = b.disk.store.Stats(), b.disk.err()
 	}
 	if r, ok := b.cfg.Replicator.(interface{ StorageStats() storage.Stats }); ok {
-		s.Replicas = r.StorageStats()
+		s.Replicator = r.StorageStats()
 	}
 	if b.closed.Load() {
 		s.Err = errBrokerClosed

@@ -37,9 +37,11 @@ func (k *Cluster) Self() string { return k.replicator.Self().Name }
 // Nodes lists the nodes by name, as this one sees them.
 func (k *Cluster) Nodes() []quorum.Node { return k.replicator.Nodes() }
 
-// Sync waits until this node is in touch with a majority, and has all that was declared so far.
+// WaitForMajority waits until this node is in touch with a majority, and has all that was declared so far.
 // Declarations do this by themselves; call it before looking things up on a node that has just started.
-func (k *Cluster) Sync(ctx context.Context) error { return k.fault(k.replicator.Barrier(ctx)) }
+func (k *Cluster) WaitForMajority(ctx context.Context) error {
+	return k.fault(k.replicator.Barrier(ctx))
+}
 
 // AddNode admits a node that has been started with no state, in place of any that had
 // its name. Quorum queues with fewer replicas than they asked for get one there.

@@ -34,7 +34,7 @@ func clusterBackend(name string, members []string) backend {
 				return nil, err
 			}
 		}
-		return b, b.Cluster().Sync(t.Context())
+		return b, b.Cluster().WaitForMajority(t.Context())
 	}}
 }
 
@@ -123,7 +123,7 @@ func (k *testCluster) start(name string) *clusterNode {
 
 func (n *clusterNode) sync() *clusterNode {
 	n.t.Helper()
-	require.NoError(n.t, n.b.Cluster().Sync(n.ctx))
+	require.NoError(n.t, n.b.Cluster().WaitForMajority(n.ctx))
 	return n
 }
 

@@ -19,7 +19,7 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 		return outcome{}, errBrokerClosed
 	}
 	if len(k.Nodes()) == 0 {
-		if err := k.Sync(ctx); err != nil {
+		if err := k.WaitForMajority(ctx); err != nil {
 			return outcome{}, err
 		}
 	}
@@ -38,7 +38,7 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 	if r.Err != nil {
 		return outcome{}, r.Err
 	}
-	if err := k.Sync(ctx); err != nil {
+	if err := k.WaitForMajority(ctx); err != nil {
 		return outcome{}, uncertain(err)
 	}
 	k.broker.mu.RLock()

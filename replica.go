@@ -156,7 +156,7 @@ func (r *replica) drop(ctx context.Context) error {
 	h := r.host
 	_, err := h.vhost.change(ctx, &step{Op: opDrop, ID: h.id, Name: h.name})
 	if errors.Is(err, ErrNotFound) {
-		return r.cluster.Sync(ctx)
+		return r.cluster.WaitForMajority(ctx)
 	}
 	return err
 }

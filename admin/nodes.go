@@ -98,7 +98,7 @@ type nodeFigures struct {
 
 // diskStats adds the broker's folder to that of its replicas.
 func diskStats(s warren.BrokerStats) storage.Stats {
-	sum, more := s.Storage, &s.Replicas
+	sum, more := s.Storage, &s.Replicator
 	sum.JournalBytes += more.JournalBytes
 	sum.CheckpointBytes += more.CheckpointBytes
 	sum.SegmentBytes += more.SegmentBytes

@@ -19,6 +19,6 @@ func clusterNode(t *testing.T, i int) *warren.Broker {
 		require.NoError(t, err)
 		nodes = append(nodes, newBroker(t, warren.Config{Replicator: r}))
 	}
-	require.NoError(t, nodes[i].Cluster().Sync(t.Context()))
+	require.NoError(t, nodes[i].Cluster().WaitForMajority(t.Context()))
 	return nodes[i]
 }

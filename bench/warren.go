@@ -33,7 +33,7 @@ func inCluster(t *trial) *warren.Broker {
 		nodes[i] = t.own(warren.Open(t.ctx, t.tempDir(), warren.Config{Replicator: replicator}))
 	}
 	for _, b := range nodes {
-		check(b.Cluster().Sync(t.ctx))
+		check(b.Cluster().WaitForMajority(t.ctx))
 	}
 	return nodes[0]
 }

@@ -48,7 +48,7 @@ func TestDefinitionsHoldAcrossACluster(t *testing.T) {
 		start("c")
 		for round := range 2 {
 			for _, n := range nodes {
-				require.NoError(t, n.Cluster().Sync(ctx))
+				require.NoError(t, n.Cluster().WaitForMajority(ctx))
 			}
 			for name, n := range nodes {
 				assert.Equal(t, "web shop", must(n.Vhost("shop")).Config().Description)

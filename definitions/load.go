@@ -26,7 +26,7 @@ const inFlight = 512
 func (f *File) Load(ctx context.Context, b *warren.Broker, opts Config) ([]Note, error) {
 	l := &load{file: f, broker: b, opts: opts, plans: map[string]*plan{}, notes: slices.Clone(f.notes), rehearsed: map[string]bool{}}
 	if cluster := b.Cluster(); cluster != nil {
-		if err := cluster.Sync(ctx); err != nil {
+		if err := cluster.WaitForMajority(ctx); err != nil {
 			return nil, fmt.Errorf("definitions: %w", err)
 		}
 	}

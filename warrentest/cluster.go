@@ -133,7 +133,7 @@ func (s *Server) inMajority() bool { return 2*len(s.peers()) > len(s.servers) }
 func (s *Server) catchUp() {
 	s.t.Helper()
 	if s.cluster != nil && s.inMajority() {
-		s.check(s.Broker().Cluster().Sync(s.deadline()))
+		s.check(s.Broker().Cluster().WaitForMajority(s.deadline()))
 	}
 }
 

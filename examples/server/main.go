@@ -67,7 +67,7 @@ func run(ctx context.Context, o options, out io.Writer) (err error) {
 	defer func() { err = errors.Join(err, broker.Close()) }()
 	if cluster := broker.Cluster(); cluster != nil {
 		logger.Info("waiting for the other nodes")
-		if err := cluster.Sync(ctx); err != nil {
+		if err := cluster.WaitForMajority(ctx); err != nil {
 			return err
 		}
 	}
