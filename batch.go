@@ -7,8 +7,8 @@ import (
 	"github.com/warren/warren/internal/machine"
 )
 
-// BatchConfig is a [Batch]'s settings.
-type BatchConfig struct {
+// RawBatchConfig is a [RawBatch]'s settings.
+type RawBatchConfig struct {
 	// Partial lets the queues that have room keep a message that another refuses, as
 	// RabbitMQ does. The message is still reported as failed.
 	Partial bool
@@ -16,12 +16,12 @@ type BatchConfig struct {
 	IgnoreMemoryLimit bool
 }
 
-// A Batch gathers messages for any destinations, and publishes them without
+// A RawBatch gathers messages for any destinations, and publishes them without
 // waiting for the outcome. It is what a protocol front end needs to be fast; most
 // programs want PublishBatch or a [Tx]. It is reused after each Flush, and is not safe for concurrent use.
-type Batch struct {
+type RawBatch struct {
 	vhost  *Vhost
-	cfg    BatchConfig
+	cfg    RawBatchConfig
 	commit *commit // nil while it is empty
 
 	mu        sync.Mutex
@@ -36,10 +36,10 @@ type flush struct {
 	landed bool
 }
 
-// NewBatch returns an empty batch.
-func (v *Vhost) NewBatch(cfg BatchConfig) *Batch { return &Batch{vhost: v, cfg: cfg} }
+// NewRawBatch returns an empty batch.
+func (v *Vhost) NewRawBatch(cfg RawBatchConfig) *RawBatch { return &RawBatch{vhost: v, cfg: cfg} }
 
-func (b *Batch) open() *commit {
+func (b *RawBatch) open() *commit {
 	if b.commit == nil {
 		if b.commit = newCommit(b.vhost.broker); b.cfg.Partial {
 			b.commit.mode = eachQueue
@@ -50,7 +50,7 @@ func (b *Batch) open() *commit {
 
 // Add checks, copies and routes a message. After an error the message is not in the
 // batch, and has no index. The error is [ErrUnroutable] even if the exchange has DropUnroutable.
-func (b *Batch) Add(to Destination, m *RawMessage) error {
+func (b *RawBatch) Add(to Destination, m *RawMessage) error {
 	n, err := b.vhost.member(to)
 	if err != nil {
 		return err
@@ -63,7 +63,7 @@ func (b *Batch) Add(to Destination, m *RawMessage) error {
 }
 
 // Settle adds settlements, which Flush applies after the messages and stores with them.
-func (b *Batch) Settle(consumer *Consumer, outcome Outcome, tags ...uint64) {
+func (b *RawBatch) Settle(consumer *Consumer, outcome Outcome, tags ...uint64) {
 	c := b.open()
 	for _, tag := range tags {
 		c.settles = append(c.settles, settle{consumer: consumer, Settlement: machine.Settlement{Tag: tag, Outcome: machine.Outcome(outcome)}})
@@ -71,7 +71,7 @@ func (b *Batch) Settle(consumer *Consumer, outcome Outcome, tags ...uint64) {
 }
 
 // Len returns the number of messages added since the last Flush, and about how many bytes they take.
-func (b *Batch) Len() (messages, bytes int) {
+func (b *RawBatch) Len() (messages, bytes int) {
 	if b.commit == nil {
 		return 0, 0
 	}
@@ -79,7 +79,7 @@ func (b *Batch) Len() (messages, bytes int) {
 }
 
 // Discard empties the batch.
-func (b *Batch) Discard() {
+func (b *RawBatch) Discard() {
 	if b.commit != nil {
 		b.commit.free()
 		b.commit = nil
@@ -91,7 +91,7 @@ func (b *Batch) Discard() {
 //
 // Unless done is nil, it is called with nil once all is stored, or with a [*BatchError].
 // Calls come one at a time in the order of the flushes, perhaps before Flush returns, and must not block.
-func (b *Batch) Flush(ctx context.Context, done func(error)) {
+func (b *RawBatch) Flush(ctx context.Context, done func(error)) {
 	c := b.open()
 	var confirm Confirm
 	var err error
@@ -111,7 +111,7 @@ func (b *Batch) Flush(ctx context.Context, done func(error)) {
 	b.vhost.broker.disk.throttle(ctx, confirm.ticket)
 }
 
-func (b *Batch) report(confirm Confirm, count int, failed []Failure, done func(error)) {
+func (b *RawBatch) report(confirm Confirm, count int, failed []Failure, done func(error)) {
 	b.mu.Lock()
 	if confirm.settled() && len(b.flights) == 0 && !b.reporting {
 		b.mu.Unlock()
@@ -129,7 +129,7 @@ func (b *Batch) report(confirm Confirm, count int, failed []Failure, done func(e
 	})
 }
 
-func (b *Batch) land(f *flush, err error) {
+func (b *RawBatch) land(f *flush, err error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if f.err, f.landed = err, true; b.reporting {

@@ -11,7 +11,7 @@ import (
 	"github.com/warren/warren"
 )
 
-func (f *fixture) flush(b *warren.Batch) error {
+func (f *fixture) flush(b *warren.RawBatch) error {
 	result := make(chan error, 1)
 	b.Flush(f.ctx, func(err error) { result <- err })
 	return <-result
@@ -21,7 +21,7 @@ func TestFlushesAreReportedInOrder(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
 		// On disk, only the first of these has to wait.
 		queues := []*warren.Queue{f.queue("durable", warren.QueueConfig{}), f.queue("transient", warren.QueueConfig{Transient: true})}
-		b := f.v.NewBatch(warren.BatchConfig{})
+		b := f.v.NewRawBatch(warren.RawBatchConfig{})
 		const flushes = 50
 		reported := make(chan int, flushes)
 		for i := range flushes {
@@ -43,7 +43,7 @@ func TestAPartialBatchLetsQueuesWithRoomKeepAMessage(t *testing.T) {
 		x := f.exchange("x", warren.ExchangeConfig{})
 		roomy := f.bound(x, "roomy", "")
 		f.bind(x, f.queue("full", warren.QueueConfig{MaxLength: warren.None}), "")
-		b := f.v.NewBatch(warren.BatchConfig{Partial: true})
+		b := f.v.NewRawBatch(warren.RawBatchConfig{Partial: true})
 		require.NoError(t, b.Add(roomy, &warren.RawMessage{Body: []byte("discarded")}))
 		b.Discard()
 
@@ -76,7 +76,7 @@ func TestARawDeliveryCanBePassedOnUndecoded(t *testing.T) {
 		raw := &warren.RawMessage{RoutingKey: string(read[0].RoutingKey), Properties: read[0].Properties, Body: read[0].Body}
 		assert.Equal(t, m, raw.Message())
 
-		b := f.v.NewBatch(warren.BatchConfig{})
+		b := f.v.NewRawBatch(warren.RawBatchConfig{})
 		require.NoError(t, b.Add(out, raw))
 		b.Settle(c, warren.Ack, read[0].Tag)
 		require.NoError(t, f.flush(b))

@@ -12,7 +12,7 @@ import (
 )
 
 // A RawMessage is a [Message] with its properties still in AMQP's wire form, for front
-// ends that would otherwise decode them only to encode them again. See [Batch].
+// ends that would otherwise decode them only to encode them again. See [RawBatch].
 type RawMessage struct {
 	RoutingKey string
 	// Properties are the flags and values of an AMQP 0-9-1 content header.

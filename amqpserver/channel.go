@@ -21,7 +21,7 @@ type channel struct {
 	prefetch  int    // for consumers to come
 
 	content    content
-	batch      *warren.Batch
+	batch      *warren.RawBatch
 	confirms   confirms
 	tx         *transaction
 	committing *commit              // the latest, until the reader has seen its outcome

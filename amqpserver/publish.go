@@ -55,7 +55,7 @@ func (c *conn) findTarget(name string) (*target, error) {
 
 func (ch *channel) needBatch() {
 	if ch.batch == nil {
-		ch.batch = ch.vhost.NewBatch(warren.BatchConfig{Partial: true, IgnoreMemoryLimit: true})
+		ch.batch = ch.vhost.NewRawBatch(warren.RawBatchConfig{Partial: true, IgnoreMemoryLimit: true})
 	}
 }
 
