@@ -111,7 +111,7 @@ func (b *RawBatch) Flush(ctx context.Context, done func(error)) {
 	b.vhost.broker.disk.throttle(ctx, confirm.ticket)
 }
 
-func (b *RawBatch) report(confirm Confirm, count int, failed []Failure, done func(error)) {
+func (b *RawBatch) report(confirm Confirm, count int, failed []BatchFailure, done func(error)) {
 	b.mu.Lock()
 	if confirm.settled() && len(b.flights) == 0 && !b.reporting {
 		b.mu.Unlock()

@@ -381,10 +381,10 @@ func (h *host) enqueue(now int64, m *machine.Message) {
 }
 
 // failures appends the errors of the items.
-func (c *commit) failures(dst []Failure) []Failure {
+func (c *commit) failures(dst []BatchFailure) []BatchFailure {
 	for i := range c.items {
 		if it := &c.items[i]; it.err != nil {
-			dst = append(dst, Failure{it.index, it.err})
+			dst = append(dst, BatchFailure{it.index, it.err})
 		}
 	}
 	return dst

@@ -52,24 +52,24 @@ func (c Confirm) notify(done func(error)) {
 }
 
 // conclude waits for a batch of count messages, and adds to the failures known so far.
-func (c Confirm) conclude(ctx context.Context, failed []Failure, count int) []Failure {
+func (c Confirm) conclude(ctx context.Context, failed []BatchFailure, count int) []BatchFailure {
 	c.flight.conclude(ctx)
 	return c.failures(failed, count, c.disk.sync(ctx, c.ticket))
 }
 
 // failures completes those of a batch whose outcome is known.
-func (c Confirm) failures(failed []Failure, count int, err error) []Failure {
+func (c Confirm) failures(failed []BatchFailure, count int, err error) []BatchFailure {
 	return failRest(c.flight.failures(failed), count, err)
 }
 
 // failRest gives err, unless it is nil, to each of count messages that has not failed already.
-func failRest(failed []Failure, count int, err error) []Failure {
+func failRest(failed []BatchFailure, count int, err error) []BatchFailure {
 	if err == nil {
 		return failed
 	}
-	all := make([]Failure, count)
+	all := make([]BatchFailure, count)
 	for i := range all {
-		all[i] = Failure{i, err}
+		all[i] = BatchFailure{i, err}
 	}
 	for _, f := range failed {
 		all[f.Index] = f

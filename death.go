@@ -12,26 +12,26 @@ import (
 	"github.com/warren/warren/internal/machine"
 )
 
-// A Reason is why a message was dead-lettered.
-type Reason uint8
+// A DeathReason is why a message was dead-lettered.
+type DeathReason uint8
 
 // The reasons for a [Death].
 const (
-	Rejected     = Reason(machine.Rejected)
-	Expired      = Reason(machine.Expired)
-	Overflowed   = Reason(machine.Overflowed)
-	AttemptLimit = Reason(machine.AttemptLimit)
+	Rejected     = DeathReason(machine.Rejected)
+	Expired      = DeathReason(machine.Expired)
+	Overflowed   = DeathReason(machine.Overflowed)
+	AttemptLimit = DeathReason(machine.AttemptLimit)
 )
 
 // String returns RabbitMQ's name for the reason.
-func (r Reason) String() string {
+func (r DeathReason) String() string {
 	return enumName(r, "none", "rejected", "expired", "maxlen", "delivery_limit")
 }
 
 // A Death counts the times that a message died in one queue for one reason, as RabbitMQ's x-death does.
 type Death struct {
 	Queue  string
-	Reason Reason
+	Reason DeathReason
 	Count  int
 	// Error is the text of the last error that was given.
 	Error string
@@ -44,7 +44,7 @@ type Death struct {
 func publicDeaths(deaths []envelope.Death) []Death {
 	out := make([]Death, len(deaths))
 	for i, d := range deaths {
-		out[i] = Death{d.Queue, Reason(d.Reason), int(d.Count), d.Error, d.Exchange, d.RoutingKeys, time.Unix(0, d.First), time.Unix(0, d.Last)}
+		out[i] = Death{d.Queue, DeathReason(d.Reason), int(d.Count), d.Error, d.Exchange, d.RoutingKeys, time.Unix(0, d.First), time.Unix(0, d.Last)}
 	}
 	return out
 }
@@ -73,10 +73,10 @@ func appendDeathHeaders(dst, headers []byte, deaths []envelope.Death) []byte {
 	first, last := &deaths[max(slices.IndexFunc(deaths, func(d envelope.Death) bool { return d.Origin }), 0)], &deaths[0]
 	dst = appendText(dst, "x-first-death-exchange", first.Exchange)
 	dst = appendText(dst, "x-first-death-queue", first.Queue)
-	dst = appendText(dst, "x-first-death-reason", Reason(first.Reason).String())
+	dst = appendText(dst, "x-first-death-reason", DeathReason(first.Reason).String())
 	dst = appendText(dst, "x-last-death-exchange", last.Exchange)
 	dst = appendText(dst, "x-last-death-queue", last.Queue)
-	dst = appendText(dst, "x-last-death-reason", Reason(last.Reason).String())
+	dst = appendText(dst, "x-last-death-reason", DeathReason(last.Reason).String())
 	return appendNested(appendName(dst, "x-death"), field.KindArray, func(dst []byte) []byte {
 		for i := range deaths {
 			dst = appendNested(dst, field.KindTable, func(dst []byte) []byte { return appendDeath(dst, &deaths[i]) })
@@ -87,7 +87,7 @@ func appendDeathHeaders(dst, headers []byte, deaths []envelope.Death) []byte {
 
 func appendDeath(dst []byte, d *envelope.Death) []byte {
 	dst = binary.BigEndian.AppendUint64(append(appendName(dst, "count"), field.KindInt64), uint64(d.Count))
-	dst = appendText(dst, "reason", Reason(d.Reason).String())
+	dst = appendText(dst, "reason", DeathReason(d.Reason).String())
 	dst = appendText(dst, "queue", d.Queue)
 	dst = binary.BigEndian.AppendUint64(append(appendName(dst, "time"), field.KindTime), uint64(d.First/int64(time.Second)))
 	dst = appendText(dst, "exchange", d.Exchange)

@@ -24,7 +24,7 @@ func (f *fixture) reject(q *warren.Queue, n int) {
 }
 
 func TestEachReasonMakesADeadLetter(t *testing.T) {
-	for reason, kill := range map[warren.Reason]func(*fixture, *warren.Queue){
+	for reason, kill := range map[warren.DeathReason]func(*fixture, *warren.Queue){
 		warren.Rejected:     func(f *fixture, q *warren.Queue) { f.reject(q, 1) },
 		warren.AttemptLimit: func(f *fixture, q *warren.Queue) { require.NoError(f.t, f.get(q).Nack()) },
 		warren.Expired:      func(f *fixture, _ *warren.Queue) { f.pass(time.Minute) },

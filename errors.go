@@ -67,11 +67,11 @@ func uncertain(err error) error { return fmt.Errorf("%w (%w)", err, ErrUncertain
 // A BatchError says which messages of a batch failed. The others were published.
 type BatchError struct {
 	// Failed is in order of Index.
-	Failed []Failure
+	Failed []BatchFailure
 }
 
-// A Failure is the error of one message in a batch.
-type Failure struct {
+// A BatchFailure is the error of one message in a batch.
+type BatchFailure struct {
 	Index int
 	Err   error
 }
@@ -91,10 +91,10 @@ func (e *BatchError) Unwrap() []error {
 }
 
 // batchError returns nil if nothing failed.
-func batchError(failed []Failure) error {
+func batchError(failed []BatchFailure) error {
 	if len(failed) == 0 {
 		return nil
 	}
-	slices.SortFunc(failed, func(a, b Failure) int { return a.Index - b.Index })
+	slices.SortFunc(failed, func(a, b BatchFailure) int { return a.Index - b.Index })
 	return &BatchError{Failed: failed}
 }

@@ -166,7 +166,7 @@ type ExchangeStats struct {
 func (x *Exchange) Stats() ExchangeStats { return ExchangeStats{Unroutable: x.unroutable.Load()} }
 
 // Delete removes the exchange and the bindings to and from it.
-func (x *Exchange) Delete(ctx context.Context, conditions ...Condition) error {
+func (x *Exchange) Delete(ctx context.Context, conditions ...DeleteCondition) error {
 	_, err := x.delete(ctx, conditions)
 	return err
 }

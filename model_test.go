@@ -71,7 +71,7 @@ func (m *queueModel) remove(x *modelMessage) {
 	m.messages = slices.DeleteFunc(m.messages, func(other *modelMessage) bool { return other == x })
 }
 
-func (m *queueModel) kill(x *modelMessage, reason warren.Reason) {
+func (m *queueModel) kill(x *modelMessage, reason warren.DeathReason) {
 	m.remove(x)
 	m.dead = append(m.dead, fmt.Sprint(x.body, " ", reason))
 }

@@ -66,17 +66,17 @@ func (v *Vhost) member(d Destination) (*node, error) {
 	return n, n.usable()
 }
 
-// A Condition makes a deletion fail unless it holds.
-type Condition uint8
+// A DeleteCondition makes a deletion fail unless it holds.
+type DeleteCondition uint8
 
 const (
 	// IfUnused asks that a queue have no consumers, or that an exchange have no bindings from it.
-	IfUnused Condition = 1 + iota
+	IfUnused DeleteCondition = 1 + iota
 	// IfEmpty asks that a queue have no messages.
 	IfEmpty
 )
 
-func (n *node) delete(ctx context.Context, conditions []Condition) (int, error) {
+func (n *node) delete(ctx context.Context, conditions []DeleteCondition) (int, error) {
 	if err := n.usable(); err != nil {
 		return 0, err
 	}

@@ -23,7 +23,7 @@ type Policy struct {
 	// with lookahead and lookbehind, as in `^(?!amq\.)`. The empty pattern matches all.
 	Pattern string
 	// ApplyTo is what the policy is for; zero is everything. Except is taken away from that.
-	ApplyTo, Except Scope
+	ApplyTo, Except PolicyScope
 	Priority        int
 
 	// Of each of these limits and the queue's own, the lower holds.
@@ -48,12 +48,12 @@ type Policy struct {
 	Arguments map[string]any
 }
 
-// A Scope is a set of the kinds of things that a policy can apply to.
-type Scope uint8
+// A PolicyScope is a set of the kinds of things that a policy can apply to.
+type PolicyScope uint8
 
 // The kinds, to be joined with |.
 const (
-	ClassicQueues Scope = 1 << iota
+	ClassicQueues PolicyScope = 1 << iota
 	QuorumQueues
 	Streams
 	Exchanges
@@ -225,7 +225,7 @@ func (v *Vhost) setPolicies(s *step) error {
 
 // adopt makes n follow the first of the ranked policies that matches, unless it has a better one.
 func (n *node) adopt(ranked []*policy) {
-	var kind Scope
+	var kind PolicyScope
 	switch h := n.host; {
 	case n.name == "": // the default exchange has no alternate
 	case h == nil:

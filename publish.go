@@ -94,7 +94,7 @@ func (n *node) PublishBatch(ctx context.Context, messages []Message) error {
 func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 	b := n.vhost.broker
 	c := newCommit(b)
-	var failed []Failure
+	var failed []BatchFailure
 	var confirm Confirm
 	// A chunk is admitted whole, and must not use up a small limit's reserve.
 	most := int(min(chunkBytes, b.memory.limit/16+1))
@@ -104,7 +104,7 @@ func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 			if err := c.add(n, &messages[next]); err == nil {
 				c.items[len(c.items)-1].index = next
 			} else if err = n.unlessDropped(err); err != nil {
-				failed = append(failed, Failure{next, err})
+				failed = append(failed, BatchFailure{next, err})
 			}
 		}
 		if stop = c.awaitMemory(ctx); stop != nil {
@@ -121,7 +121,7 @@ func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 	}
 	c.free()
 	for ; next < len(messages); next++ {
-		failed = append(failed, Failure{next, stop})
+		failed = append(failed, BatchFailure{next, stop})
 	}
 	return batchError(confirm.conclude(ctx, failed, len(messages)))
 }

@@ -120,7 +120,7 @@ func TestABatchSaysWhichMessagesFailed(t *testing.T) {
 		var batch *warren.BatchError
 		require.ErrorAs(t, x.PublishBatch(f.ctx, messages), &batch)
 		require.Len(t, batch.Failed, 3)
-		for i, want := range []warren.Failure{{Index: 0, Err: warren.ErrUnroutable}, {Index: 300, Err: warren.ErrInvalid}, {Index: 599, Err: warren.ErrQueueFull}} {
+		for i, want := range []warren.BatchFailure{{Index: 0, Err: warren.ErrUnroutable}, {Index: 300, Err: warren.ErrInvalid}, {Index: 599, Err: warren.ErrQueueFull}} {
 			assert.Equal(t, want.Index, batch.Failed[i].Index)
 			assert.ErrorIs(t, batch.Failed[i].Err, want.Err)
 			assert.ErrorIs(t, batch, want.Err)

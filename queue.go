@@ -208,7 +208,7 @@ func (q *Queue) Touch(ctx context.Context) error {
 
 // Delete removes the queue with its messages and bindings, and returns how many
 // messages were waiting. Its consumers fail with [ErrNotFound].
-func (q *Queue) Delete(ctx context.Context, conditions ...Condition) (int, error) {
+func (q *Queue) Delete(ctx context.Context, conditions ...DeleteCondition) (int, error) {
 	q.flushAcks()
 	return q.delete(ctx, conditions)
 }
@@ -269,7 +269,7 @@ type QueueStats struct {
 	DeadLettered, Dropped                              DeathCounts
 }
 
-// DeathCounts count messages by the [Reason] they died for.
+// DeathCounts count messages by the [DeathReason] they died for.
 type DeathCounts struct {
 	Rejected, Expired, Overflowed, AttemptLimit int64
 }

@@ -125,16 +125,16 @@ func (f *flight) settled(r *replicated.Response) {
 }
 
 // failures appends those of a flight that has landed, and of the ones before it.
-func (f *flight) failures(dst []Failure) []Failure {
+func (f *flight) failures(dst []BatchFailure) []BatchFailure {
 	for ; f != nil; f = f.previous {
 		for _, it := range f.items {
 			switch err := cmp.Or(it.err, f.err); {
 			case err != nil && it.accepted && f.mode == eachMessage && !errors.Is(err, ErrUncertain):
-				dst = append(dst, Failure{it.index, uncertain(err)})
+				dst = append(dst, BatchFailure{it.index, uncertain(err)})
 			case err != nil:
-				dst = append(dst, Failure{it.index, err})
+				dst = append(dst, BatchFailure{it.index, err})
 			case !it.accepted && f.mode == eachMessage:
-				dst = append(dst, Failure{it.index, fmt.Errorf("%w: %w", ErrUnroutable, it.gone)})
+				dst = append(dst, BatchFailure{it.index, fmt.Errorf("%w: %w", ErrUnroutable, it.gone)})
 			}
 		}
 	}

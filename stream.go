@@ -199,7 +199,7 @@ func (s *Stream) PartitionOf(orderingKey string) int {
 
 // Delete removes the stream with its messages, groups and bindings, and returns how many
 // messages it had. Its consumers fail with [ErrNotFound].
-func (s *Stream) Delete(ctx context.Context, conditions ...Condition) (int, error) {
+func (s *Stream) Delete(ctx context.Context, conditions ...DeleteCondition) (int, error) {
 	return s.delete(ctx, conditions)
 }
 
@@ -244,7 +244,7 @@ func (s *Stream) Stats(ctx context.Context) (StreamStats, error) {
 	for _, g := range m.Stream.Groups {
 		group := GroupStats{Name: g.Name, Members: g.Members}
 		for i, p := range g.Partitions {
-			group.Partitions, group.Lag = append(group.Partitions, Progress(p)), group.Lag+p.Lag
+			group.Partitions, group.Lag = append(group.Partitions, PartitionProgress(p)), group.Lag+p.Lag
 			group.Overtaken = group.Overtaken || p.Offset < stats.Partitions[i].First
 		}
 		stats.Groups = append(stats.Groups, group)

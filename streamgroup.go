@@ -157,13 +157,13 @@ type GroupStats struct {
 	Name       string
 	Members    int
 	Lag        int64 // of all its partitions
-	Partitions []Progress
+	Partitions []PartitionProgress
 	// Overtaken says that retention has removed messages which the group had not acknowledged.
 	Overtaken bool
 }
 
-// Progress is a group's place in one partition.
-type Progress struct {
+// PartitionProgress is a group's place in one partition.
+type PartitionProgress struct {
 	Offset int64 // of the first message that it has not acknowledged
 	Lag    int64 // how many it has not
 }

@@ -106,7 +106,7 @@ func TestGroupsEachGetEverythingAndKeepTheirPlace(t *testing.T) {
 		c := f.join(f.group(s, "g"), warren.ConsumerConfig{})
 		got := f.available(c)
 		require.NoError(t, c.Ack(got[0], got[2]))
-		assert.Equal(t, warren.GroupStats{Name: "g", Members: 1, Lag: 3, Partitions: []warren.Progress{{Offset: 1, Lag: 3}}}, f.groupStats(f.group(s, "g")))
+		assert.Equal(t, warren.GroupStats{Name: "g", Members: 1, Lag: 3, Partitions: []warren.PartitionProgress{{Offset: 1, Lag: 3}}}, f.groupStats(f.group(s, "g")))
 		assert.ErrorIs(t, f.group(s, "g").Delete(f.ctx), warren.ErrInUse)
 		require.NoError(t, c.Close())
 		if f.on.persistent {
@@ -170,7 +170,7 @@ func TestGroupDeadLetters(t *testing.T) {
 		f.publish(s, "a", "bad", "fails", "b")
 		defer f.workUntil(g, warren.WorkConfig{}, handler)()
 		f.pass(time.Hour)
-		assert.Equal(t, []warren.Progress{{Offset: 2, Lag: 2}}, f.groupStats(g).Partitions, "by default nothing is skipped")
+		assert.Equal(t, []warren.PartitionProgress{{Offset: 2, Lag: 2}}, f.groupStats(g).Partitions, "by default nothing is skipped")
 		_, err := f.lookup("s.dead").Redrive(f.ctx, 0)
 		assert.ErrorContains(t, err, "Seek")
 		assert.Equal(t, []string{"bad"}, f.drain(f.lookup("s.dead")))

@@ -125,7 +125,7 @@ func TestWorkCanRetryForEver(t *testing.T) {
 func TestHowAHandlerFails(t *testing.T) {
 	for name, c := range map[string]struct {
 		handler warren.Handler
-		reason  warren.Reason
+		reason  warren.DeathReason
 		text    string
 		calls   int
 	}{

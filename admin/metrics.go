@@ -166,8 +166,8 @@ func (s *scrape) ofQueues(readings []reading, nodes nodeView) {
 	dropped := s.family("queue_dropped_total", "Messages that died and were discarded.", 4*n)
 	lag := s.family("stream_group_lag", "Messages that a group has yet to acknowledge.", 0)
 	members := s.family("stream_group_members", "Members of a group.", 0)
-	reasons := each([]warren.Reason{warren.AttemptLimit, warren.Expired, warren.Overflowed, warren.Rejected},
-		func(r warren.Reason) *dto.LabelPair { return label("reason", r.String()) })
+	reasons := each([]warren.DeathReason{warren.AttemptLimit, warren.Expired, warren.Overflowed, warren.Rejected},
+		func(r warren.DeathReason) *dto.LabelPair { return label("reason", r.String()) })
 	for i := range readings {
 		r := &readings[i]
 		queue, vhost, place := label("queue", r.Name()), label("vhost", r.Vhost().Name()), nodes.place(r.holder)

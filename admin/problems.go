@@ -52,7 +52,7 @@ const (
 	behindAfter  = time.Minute
 )
 
-var fates = map[warren.Reason]string{
+var fates = map[warren.DeathReason]string{
 	warren.Rejected: "was rejected", warren.Expired: "expired", warren.Overflowed: "found no room", warren.AttemptLimit: "ran out of attempts",
 }
 

@@ -271,7 +271,7 @@ func (r *request) putQueue() (any, error) {
 	return created, err
 }
 
-func (r *request) conditions() (all []warren.Condition) {
+func (r *request) conditions() (all []warren.DeleteCondition) {
 	if r.flag("if-unused") {
 		all = append(all, warren.IfUnused)
 	}

@@ -36,7 +36,7 @@ func describeStream(s *warren.StreamStats) (info *streamInfo, lag int64) {
 		each(s.Partitions, func(p warren.PartitionStats) partitionInfo { return partitionInfo(p) }),
 		each(s.Groups, func(g warren.GroupStats) groupInfo {
 			lag = max(lag, g.Lag)
-			return groupInfo{g.Name, g.Members, g.Lag, g.Overtaken, each(g.Partitions, func(p warren.Progress) progressInfo { return progressInfo(p) })}
+			return groupInfo{g.Name, g.Members, g.Lag, g.Overtaken, each(g.Partitions, func(p warren.PartitionProgress) progressInfo { return progressInfo(p) })}
 		}),
 	}
 	return info, lag

@@ -20,7 +20,7 @@ type holder interface {
 	Policy() string
 	Placement() quorum.Placement
 	Replicas(context.Context) (quorum.Status, error)
-	Delete(context.Context, ...warren.Condition) (int, error)
+	Delete(context.Context, ...warren.DeleteCondition) (int, error)
 }
 
 // hidden reports the queues behind direct reply-to. RabbitMQ has none, and whoever knows the name can forge a reply.
@@ -77,7 +77,7 @@ type reading struct {
 
 type death struct {
 	Queue  string
-	Reason warren.Reason
+	Reason warren.DeathReason
 }
 
 func (r *reading) messages() int { return r.Ready + r.Delayed + r.Unacked + r.Stuck }

@@ -86,7 +86,7 @@ func nacksFor(err error, first, last uint64, skipped, nacks []uint64) []uint64 {
 	if err == nil {
 		return nacks
 	}
-	var failed []warren.Failure
+	var failed []warren.BatchFailure
 	partly, _ := errors.AsType[*warren.BatchError](err)
 	if partly != nil {
 		failed = partly.Failed

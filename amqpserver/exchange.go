@@ -91,7 +91,7 @@ func (c *conn) ensureExchange(d xargs.Exchange) error {
 	return err
 }
 
-func conditions(ifUnused, ifEmpty bool) (list []warren.Condition) {
+func conditions(ifUnused, ifEmpty bool) (list []warren.DeleteCondition) {
 	if ifUnused {
 		list = append(list, warren.IfUnused)
 	}

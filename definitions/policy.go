@@ -27,7 +27,7 @@ const (
 	queues  = classic | quorum | streams
 )
 
-var scopes = map[string]warren.Scope{
+var scopes = map[string]warren.PolicyScope{
 	"all": queues | warren.Exchanges, "queues": queues, "exchanges": warren.Exchanges,
 	"classic_queues": classic, "quorum_queues": quorum, "streams": streams,
 }
@@ -38,7 +38,7 @@ var overflows = map[string]warren.Overflow{
 
 // shunnedBy has the types of queue that lack each key. In RabbitMQ they pass over a policy that has
 // such a key altogether, and follow the next that matches.
-var shunnedBy = map[string]warren.Scope{
+var shunnedBy = map[string]warren.PolicyScope{
 	"expires": streams, "message-ttl": streams, "max-length": streams, "overflow": streams,
 	"dead-letter-exchange": streams, "dead-letter-routing-key": streams,
 
@@ -58,7 +58,7 @@ var carried = []string{
 	"queue-master-locator", "queue-mode", "queue-version", "stream-filter-size-bytes", "stream-max-segment-size-bytes", "target-group-size",
 }
 
-func shunning(definition map[string]any) (s warren.Scope) {
+func shunning(definition map[string]any) (s warren.PolicyScope) {
 	for key := range definition {
 		s |= shunnedBy[key]
 	}
@@ -192,7 +192,7 @@ func applyToOf(p *warren.Policy, definition map[string]any) (best string, exact 
 	if own := slices.IndexFunc(names, func(name string) bool { return scopes[name] == p.ApplyTo }); own >= 0 {
 		names[0], names[own] = names[own], names[0]
 	}
-	var most warren.Scope
+	var most warren.PolicyScope
 	for _, name := range names {
 		switch got := scopes[name] &^ shunned & matters; {
 		case got == want:
