@@ -270,3 +270,35 @@ func TestMessagesOfChannelsMayInterleave(t *testing.T) {
 		assert.Equal(t, "xy ab", string(got[0].Body)+" "+string(got[1].Body))
 	})
 }
+
+func TestNoWaitMethodsTakeEffectInSilence(t *testing.T) {
+	bubble(t, func(t *testing.T, r *rig) {
+		q, doomed, p := r.queue("q", "purged"), r.queue("doomed"), r.open()
+		on := func(m wire.Method, names ...string) wire.Builder {
+			b := m.Begin(nil, 1).Uint16(0)
+			for _, name := range names {
+				b = b.Short(name)
+			}
+			return b
+		}
+		p.call(wire.BasicAck,
+			on(wire.ExchangeDeclare, "x", "fanout").Uint8(16).Long(nil).End(),
+			on(wire.ExchangeDeclare, "doomed", "fanout").Uint8(16).Long(nil).End(),
+			on(wire.ExchangeDelete, "doomed").Uint8(2).End(),
+			on(wire.ExchangeBind, "x", "amq.direct", "kept").Uint8(1).Long(nil).End(),
+			on(wire.ExchangeBind, "x", "amq.direct", "doomed").Uint8(1).Long(nil).End(),
+			on(wire.ExchangeUnbind, "x", "amq.direct", "doomed").Uint8(1).Long(nil).End(),
+			on(wire.QueueBind, "q", "x", "").Uint8(1).Long(nil).End(),
+			on(wire.QueuePurge, "q").Uint8(1).End(),
+			on(wire.QueueDelete, "doomed").Uint8(4).End(),
+			on(wire.BasicConsume, "q", "c").Uint8(8).Long(nil).End(),
+			wire.BasicCancel.Begin(nil, 1).Short("c").Bit(true).End(),
+			wire.ConfirmSelect.Begin(nil, 1).Bit(true).End(),
+			on(wire.BasicPublish, "amq.direct", "doomed").Uint8(0).End(), header(1, 0),
+			on(wire.BasicPublish, "amq.direct", "kept").Uint8(0).End(), header(1, 0))
+		stats := r.stats(q)
+		assert.Equal(t, []int{1, 0}, []int{stats.Ready, stats.Consumers})
+		require.ErrorIs(t, second(doomed.Stats(t.Context())), warren.ErrNotFound)
+		require.ErrorIs(t, second(r.Broker.DefaultVhost().Exchange("doomed")), warren.ErrNotFound)
+	})
+}

@@ -95,7 +95,10 @@ func main() {
 			worst = slices.Min(ratios)
 		}
 		geometric := math.Exp(logs / float64(max(len(rates), 1)))
-		fmt.Printf(", mean %.2fx, worst %.2fx", geometric, worst)
+		if len(rates) > 0 {
+			fmt.Printf(", mean %.2fx", geometric)
+		}
+		fmt.Printf(", worst %.2fx", worst)
 		ok = ok && geometric >= *mean && worst >= *each
 	}
 	fmt.Println()
