@@ -109,13 +109,13 @@ func snapshots(f *fixture) {
 			records[group] = append(records[group], "padded")
 		}
 	}
-	f.Await("snapshots", func() bool { return a.Snapshots.Load() >= 2 })
+	f.Await("snapshots", func() bool { return a.Ledger(1).Snapshots.Load() > 0 })
 
 	for range 2 {
 		c := f.Start("c")
 		f.Converge(quorum.Topology, records[quorum.Topology], "c")
 		f.Converge(1, records[1], "c")
-		assert.Positive(f.t, c.Restores.Load())
+		assert.Positive(f.t, c.Ledger(1).Restores.Load())
 		assert.Equal(f.t, a.Ledger(1).State().Ballast, c.Ledger(1).State().Ballast)
 		f.Await("the groups to match", func() bool { return c.Ledger(2) == nil && c.Ledger(3) != nil })
 		records[1] = append(records[1], f.write("c", 1, 3)...)

@@ -10,7 +10,7 @@ import (
 	"github.com/warren/warren/storage"
 )
 
-// stuckTicks is how long one sync may take before the node gives up its groups.
+// stuckTicks is how long the loop may wait for the disk before the node gives up its groups.
 const stuckTicks = 5 * silenceTicks
 
 // disk is a node's folder. Without one, nothing is written and nothing waits.
@@ -21,7 +21,7 @@ type disk struct {
 
 	wake           chan struct{}
 	wanted, synced atomic.Uint64 // tickets
-	waited         atomic.Int64  // ticks since a sync last ended, while one is wanted
+	waited         atomic.Int64  // ticks since the loop last heard of a sync, or needed none
 
 	garbage atomic.Int64  // bytes in segments that the next checkpoint would not need
 	cuts    atomic.Uint64 // checkpoints begun
@@ -104,19 +104,12 @@ func (d *disk) runSyncs() {
 			return
 		}
 		d.synced.Store(t)
-		d.waited.Store(0)
 		n.loop.post(onSynced)
 	}
 }
 
 // stuck is called once a tick.
-func (d *disk) stuck() bool {
-	if d.wanted.Load() == d.synced.Load() {
-		d.waited.Store(0)
-		return false
-	}
-	return d.waited.Add(1) > stuckTicks
-}
+func (d *disk) stuck() bool { return d.waited.Add(1) > stuckTicks }
 
 // pin keeps every block readable until the function is called.
 func (d *disk) pin() (release func()) {

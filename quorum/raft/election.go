@@ -17,6 +17,8 @@ const (
 	preVoteRetry = 30 * time.Millisecond
 	voteRetry    = 300 * time.Millisecond
 	maxRetry     = time.Second
+	// Each election under way adds this to the waits of others, which it holds up.
+	electionCost = 250 * time.Microsecond
 	// For this many attempts a replica holds out against an equal that comes after it.
 	contestedAttempts = 3
 )
@@ -25,16 +27,19 @@ const (
 type election struct {
 	timer    *time.Timer
 	attempts int
+	forgot   bool // the leader was given up, which Raft will not report if it is back at once
 	// deferred is a pre-vote that came while the leader still seemed to be there.
-	deferred *pb.Message
+	deferred   *pb.Message
+	deferredAt time.Time
 }
 
 func (e *election) scheduled() bool { return e.timer != nil }
 
-func (e *election) cancel() {
-	if e.timer != nil {
+func (r *replica) cancelCampaign() {
+	if e := &r.election; e.timer != nil {
 		e.timer.Stop()
 		e.timer = nil
+		r.loop.timers--
 	}
 }
 
@@ -76,16 +81,16 @@ func (r *replica) scheduleCampaign(stagger time.Duration) {
 
 func (r *replica) campaignAfter(d time.Duration) {
 	e := &r.election
-	if e.cancel(); d == 0 {
+	if r.cancelCampaign(); d == 0 {
 		r.campaign()
 		return
 	}
 	var timer *time.Timer
-	timer = time.AfterFunc(d, func() {
+	r.loop.timers++
+	timer = time.AfterFunc(d+time.Duration(r.loop.timers)*electionCost, func() {
 		r.loop.post(func() {
 			if e.timer == timer {
-				e.timer = nil
-				r.campaign()
+				r.campaignAfter(0)
 			}
 		})
 	})
@@ -114,7 +119,7 @@ func (r *replica) postponeCampaign() {
 func (r *replica) electionChanged() {
 	switch e := &r.election; {
 	case r.lead != 0:
-		e.cancel()
+		r.cancelCampaign()
 		e.attempts, e.deferred = 0, nil
 	case r.state == etcd.StateCandidate || !e.scheduled():
 		r.campaignAfter(e.backoff(voteRetry))
@@ -129,10 +134,11 @@ func (r *replica) lostLeader(node uint64) {
 		return
 	}
 	_ = r.raft.ForgetLeader() // It never fails.
-	r.lead = 0
+	r.lead, r.election.forgot = 0, true
 	r.group.setLeader(0)
 	r.scheduleCampaign(failoverStagger)
-	if m := r.election.deferred; m != nil {
+	// The refusal of an old one would be counted against its sender's present campaign.
+	if m := r.election.deferred; m != nil && time.Since(r.election.deferredAt) < 2*preVoteRetry {
 		r.election.deferred = nil
 		r.receivePreVote(r.nodeOf(m.GetFrom()), m)
 	}
@@ -152,7 +158,7 @@ func (r *replica) receivePreVote(from uint64, m *pb.Message) {
 	case r.leadership != nil:
 		delete(r.leadership.applied, m.GetFrom()) // It needs a heartbeat.
 	case r.lead != 0:
-		r.election.deferred = m
+		r.election.deferred, r.election.deferredAt = m, time.Now()
 		r.group.tell(r.nodeOf(r.lead), kindAsk)
 	case first && ahead > 0:
 		r.campaignAfter(0)

@@ -180,7 +180,7 @@ func (r *trial) mistreatPackets() {
 	r.SetFaults(Faults{
 		Drop:   pick(r.rand, []float64{0, 0.02, 0.1, 0.25}),
 		Repeat: pick(r.rand, []float64{0, 0.05, 0.3}),
-		Delay:  pick(r.rand, []time.Duration{0, 2, 20, 150}) * time.Millisecond,
+		Delay:  time.Duration(pick(r.rand, []int{0, 2, 20, 150})) * time.Millisecond,
 	})
 }
 

@@ -138,7 +138,7 @@ func (g *group) heardLeader(node, leads uint64) {
 	case leads == leadsNot:
 		g.lostLeader(node)
 	case g.leads():
-	case known == 0 || leads == leadsAnew && !g.hearsOutcomes():
+	case known == 0 || leads == leadsAnew && (known == node || !g.hearsOutcomes()):
 		g.setLeader(node)
 	}
 }

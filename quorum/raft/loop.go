@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	maxScratch = 1 << 20
+	maxScratch = 8 << 20
 	maxEarly   = 4096
 )
 
@@ -37,6 +37,7 @@ type loop struct {
 	outgoing map[*peerView][]packet
 	scratch  []byte
 	draining bool
+	timers   int // replicas that are waiting to campaign
 	// early keeps the first request for a vote in a group that this node has yet to hear of.
 	early map[quorum.GroupID]func()
 
@@ -136,6 +137,12 @@ func (l *loop) markDirty(g *group) {
 
 func (l *loop) tick() {
 	clear(l.early)
+	if l.synced >= l.wanted {
+		l.node.disk.waited.Store(0)
+	}
+	if len(l.awake) == 0 {
+		l.scratch = nil
+	}
 	groups := l.awake
 	l.awake = nil
 	for _, g := range groups {
@@ -190,6 +197,7 @@ func (l *loop) onSynced() {
 		return
 	}
 	l.synced = storage.Ticket(l.node.disk.synced.Load())
+	l.node.disk.waited.Store(0)
 	n := 0
 	for ; n < len(l.unsynced) && l.unsynced[n].ticket <= l.synced; n++ {
 		l.unsynced[n].replica.respond(l.unsynced[n].responses)
@@ -283,14 +291,14 @@ func (l *loop) place(g *group, p *placement, seat uint64, m *machine) {
 
 func (l *loop) peerChanged(node uint64, wasUp bool) {
 	for _, g := range l.groups {
-		if wasUp {
-			g.lostLeader(node)
-		}
 		if r := g.replica; r != nil && r.sharesWith(node) {
 			r.peerChanged(node, wasUp)
 		} else if g.awake {
 			g.asked = false
 			l.touch(g)
+		}
+		if wasUp {
+			g.lostLeader(node)
 		}
 	}
 }

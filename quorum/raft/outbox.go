@@ -57,6 +57,7 @@ func (s *submission) Withdraw() bool {
 		return s.state == withdrawn
 	}
 	o.queuedBytes -= s.size()
+	o.noticed = o.noticed && o.queuedBytes > 0
 	s.state, s.data, s.done = withdrawn, nil, nil
 	if o.withdrawn++; 2*o.withdrawn > len(o.queue) {
 		o.queue = slices.DeleteFunc(o.queue, func(s *submission) bool { return s.state == withdrawn })
@@ -119,7 +120,6 @@ func (o *outbox) pending() (acked uint64, size int, busy bool) {
 	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	o.noticed = o.noticed && len(o.queue) > 0
 	return o.acked, size, len(o.flights) > 0 || len(o.queue) > 0
 }
 

@@ -91,7 +91,7 @@ func (r *replica) detach() {
 	if r.leadership != nil {
 		g.announce(leadsNot)
 	}
-	r.election.cancel()
+	r.cancelCampaign()
 	r.cancelFetch()
 	g.replica, r.leadership = nil, nil
 	g.setLeader(0)
@@ -184,10 +184,7 @@ func (r *replica) ready() {
 		if stored != nil {
 			r.store(stored, rd.MustSync)
 		}
-		if rd.SoftState != nil {
-			r.state, r.lead = rd.RaftState, rd.Lead
-		}
-		if r.live() && (rd.SoftState != nil || newTerm) {
+		if r.live() && (rd.SoftState != nil || newTerm || r.election.forgot) {
 			r.roleChanged()
 		}
 		if r.live() && committed != nil {
@@ -264,7 +261,8 @@ func (r *replica) respond(responses []*pb.Message) {
 }
 
 func (r *replica) roleChanged() {
-	g := r.group
+	g, status := r.group, r.raft.BasicStatus()
+	r.state, r.lead, r.election.forgot = status.RaftState, status.Lead, false
 	if r.leadership != nil && (r.state != etcd.StateLeader || r.leadership.term != r.log.term) {
 		r.leadership = nil
 		g.announce(leadsNot)

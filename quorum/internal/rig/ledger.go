@@ -72,6 +72,8 @@ func (s State) clone() State {
 
 // A Ledger is a state machine that fails the test if it is called against the contract.
 type Ledger struct {
+	Snapshots, Restores atomic.Int64
+
 	node  *Node
 	group quorum.GroupID
 
@@ -90,7 +92,7 @@ func (l *Ledger) State() State {
 }
 
 func (l *Ledger) check(ok bool, what string) {
-	if !ok {
+	if !ok && !l.node.Tolerant.Load() {
 		assert.Fail(l.node.t, what, "node %s, group %d", l.node.Name, l.group)
 	}
 }
@@ -170,7 +172,7 @@ func (c *capture) Write(w io.Writer) error {
 	if c.ledger.node.FailSnapshots.Load() {
 		return ErrInjected
 	}
-	c.ledger.node.Snapshots.Add(1)
+	c.ledger.Snapshots.Add(1)
 	return gob.NewEncoder(w).Encode(c.state)
 }
 
@@ -182,7 +184,7 @@ func (c *capture) Release() {
 func (l *Ledger) Restore(r io.Reader) error {
 	defer l.enter()()
 	l.check(!l.captured.Load(), "Restore was called with a snapshot unreleased")
-	l.node.Restores.Add(1)
+	l.Restores.Add(1)
 	l.state = State{}.clone()
 	return gob.NewDecoder(r).Decode(&l.state)
 }

@@ -70,7 +70,7 @@ func (c *Cluster) Await(what string, cond func() bool) {
 // Start starts a node with whatever it has stored.
 func (c *Cluster) Start(name string) *Node {
 	n := &Node{Replicator: c.build(name), Name: name, t: c.t, cluster: c, ledgers: map[quorum.GroupID]*Ledger{}}
-	require.NoError(c.t, n.Replicator.Start(n))
+	require.NoError(c.t, n.Start(n))
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.nodes[name] = n
@@ -145,8 +145,10 @@ type Node struct {
 	quorum.Replicator
 	Name string
 
-	Snapshots, Restores, Changes atomic.Int64
-	FailSnapshots                atomic.Bool
+	Changes       atomic.Int64
+	FailSnapshots atomic.Bool
+	// Tolerant turns off the state machines' checks, for tests that forge commands.
+	Tolerant atomic.Bool
 	// Skew is added to the node's clock, in nanoseconds.
 	Skew atomic.Int64
 	// Handler answers calls.

@@ -1,0 +1,233 @@
+package raft
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/quorum/internal/rig"
+)
+
+// pause returns how long, in the bubble's time, a write takes.
+func pause(n *rig.Node, group quorum.GroupID) time.Duration {
+	start := time.Now()
+	n.Must(group, rig.Write("timed"))
+	return time.Since(start)
+}
+
+func TestFailoverNeedsNoTimeout(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		w.SetFaults(Faults{Delay: 2 * time.Millisecond})
+		for range 30 {
+			leader, elections := c.Leader(1), c.Elections.Load()
+			leader.Send(1, rig.Write("racing")) // It may reach one follower and not the other.
+			time.Sleep(time.Millisecond)
+			c.Stop(leader.Name)
+			assert.Less(t, pause(c.Running()[1], 1), 50*time.Millisecond)
+			c.Start(leader.Name)
+			time.Sleep(time.Second)
+			assert.LessOrEqual(t, c.Elections.Load()-elections, int64(2), "one for the group, and perhaps one for Topology")
+		}
+	})
+}
+
+func TestFailoverFromSilentNode(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		time.Sleep(time.Minute)
+		w.Partition([]string{"a"}, []string{"b", "c"})
+		assert.Less(t, pause(c.Node("c"), 1), 1200*time.Millisecond)
+	})
+}
+
+func TestShutdownLeavesLeaders(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		require.True(t, onLoop(t, c.Node("a"), func(l *loop) bool { return !l.drain() }))
+		synctest.Wait()
+		assert.NotEqual(t, "a", c.Leader(1).Name, "the group has moved while its node is still up")
+	})
+}
+
+func TestCutOffFollowerDisturbsNobody(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		time.Sleep(2 * returnDelay) // Topology may have begun on another node.
+		elections := c.Elections.Load()
+		w.Partition([]string{"a"}, []string{"c"})
+		time.Sleep(time.Minute)
+		assert.Zero(t, pause(c.Node("b"), 1))
+		require.NoError(t, c.Node("b").Barrier(c.Context()))
+		w.Heal()
+		c.Converge(1, []string{"timed"}, "c")
+		assert.Equal(t, elections, c.Elections.Load())
+	})
+}
+
+func TestLeadershipReturns(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		c.Stop("a")
+		assert.Equal(t, "b", c.Leader(1).Name)
+		c.Start("a")
+		time.Sleep(returnDelay / 2)
+		assert.Equal(t, "b", c.Leader(1).Name)
+		time.Sleep(returnDelay)
+		assert.Equal(t, "a", c.Leader(1).Name)
+	})
+}
+
+// tap counts the packets about groups that reach a node.
+type tap struct {
+	receiver
+	packets *atomic.Int64
+}
+
+func (t tap) receive(s *stream, data []byte) error {
+	t.packets.Add(int64(bit(s.lane == laneRaft)))
+	return t.receiver.receive(s, data)
+}
+
+func TestIdleGroupsAreSilent(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		for group := range quorum.GroupID(20) {
+			c.Create(group+1, []string{"a", "b", "c"}[group%3:]...)
+			c.Node("a").Must(group+1, rig.Write("once"))
+		}
+		var packets atomic.Int64
+		synctest.Wait()
+		for _, p := range w.ports {
+			p.receiver = tap{p.receiver, &packets}
+		}
+		silent := func() {
+			time.Sleep(2 * time.Second)
+			packets.Store(0)
+			time.Sleep(time.Minute)
+			assert.Zero(t, packets.Load())
+			for _, n := range c.Running() {
+				assert.Zero(t, onLoop(t, n, func(l *loop) int { return len(l.awake) + l.timers }))
+			}
+		}
+		silent()
+		c.Stop("a")
+		c.Node("b").Must(1, rig.Write("again"))
+		assert.Positive(t, packets.Load())
+		silent()
+		c.Stop("b")
+		silent()
+	})
+}
+
+func TestCommandsShareEntriesAndSyncs(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		w.SetFaults(Faults{Delay: time.Millisecond})
+		a := c.Node("a")
+		syncs := inner(a).disk.store.Stats().Syncs
+		for i := range 5000 {
+			a.Send(1, rig.Write(fmt.Sprint(i)))
+		}
+		a.Must(1, rig.Read())
+		assert.Less(t, onLoop(t, a, func(l *loop) uint64 { return l.logs[1].last() }), uint64(20))
+		assert.Less(t, inner(a).disk.store.Stats().Syncs-syncs, uint64(20))
+	})
+}
+
+func TestNodeThatCannotWriteStops(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		drives := map[string]*drive{}
+		w.adjust = func(n *Replicator) { drives[n.config.Node] = newDrive(t, n) }
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		drives["a"].failAfter(1, nil)
+		assert.Less(t, pause(c.Node("c"), 1), tickInterval)
+		_, err := c.Node("a").Send(1, rig.Read()).Wait()
+		assert.ErrorIs(t, err, quorum.ErrClosed)
+		assert.ErrorIs(t, err, errDrive)
+		assert.ErrorIs(t, c.Node("a").Close(), errDrive)
+		assert.NotEqual(t, "a", c.Leader(1).Name)
+	})
+}
+
+func TestNodeWithStuckDiskStepsAside(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		var stuck atomic.Bool
+		freed := make(chan struct{})
+		w.adjust = func(n *Replicator) {
+			n.disk.fault = func(op, _ string) error {
+				if op == "sync" && n.config.Node == "a" && stuck.Load() {
+					<-freed
+				}
+				return nil
+			}
+		}
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		stuck.Store(true)
+		own := c.Node("a").Send(1, rig.Write("own"))
+		time.Sleep(2 * stuckTicks * tickInterval)
+		assert.Equal(t, "b", c.Leader(1).Name)
+		c.Node("c").Must(1, rig.Write("other"))
+		close(freed)
+		_, err := own.Wait()
+		require.NoError(t, err)
+		c.Converge(1, []string{"own", "other"}, "a", "b", "c")
+	})
+}
+
+func TestFolderRolledBackStopsTheReplica(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		w.log.hostile = true
+		c := w.start()
+		c.Create(1, "a", "b", "c")
+		dir, backup := filepath.Join(w.dir, "c"), t.TempDir()
+		require.NoError(t, inner(c.Node("c")).disk.store.Backup(t.Context(), backup))
+		c.Node("c").Must(1, rig.Write("forgotten"))
+		time.Sleep(time.Second) // The leader must have heard that c has it.
+		c.Stop("c")
+		w.Wipe("c")
+		require.NoError(t, os.Rename(backup, dir))
+		c.Start("c")
+		c.Await("the replica to stop", func() bool { return w.log.contains("a replica has stopped") })
+		assert.Equal(t, "forgotten", c.Node("c").Must(1, rig.Read()))
+	})
+}
+
+func TestResultTooLarge(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a")
+		_, err := c.Node("b").Send(1, rig.Produce(quorum.MaxSize+1)).Wait()
+		assert.ErrorIs(t, err, quorum.ErrTooLarge)
+	})
+}
+
+func TestLargeResultsAreForgotten(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		c.Create(1, "a")
+		c.Node("b").Must(1, rig.Produce(2*largeResults))
+		synctest.Wait()
+		g, err := inner(c.Node("a")).group(1)
+		require.NoError(t, err)
+		for _, o := range g.machine.sessions["b"].outcomes {
+			assert.Zero(t, resultBytes(o.results))
+		}
+	})
+}
