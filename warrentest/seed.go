@@ -2,6 +2,7 @@ package warrentest
 
 import (
 	"context"
+	"fmt"
 	"net/url"
 
 	"github.com/warren/warren"
@@ -121,13 +122,23 @@ func (v *Vhost) Bind(queue, exchange, key string, arguments map[string]any) {
 	s.check(x.Bind(s.deadline(), q, b))
 }
 
-// Publish sends messages to an exchange, where "" routes by queue name. It fails the test if one
-// reaches no queue. They do not show in [Vhost.Published].
+// Publish sends messages to an exchange, where "" routes by queue name. It first waits until
+// each would reach a queue, so the code under test may still be declaring. They do not show in [Vhost.Published].
 func (v *Vhost) Publish(exchange string, messages ...warren.Message) {
 	s := v.server
 	s.t.Helper()
-	x, err := v.vhost().Exchange(exchange)
-	s.check(err)
+	var x *warren.Exchange
+	v.eventually(func(_ context.Context, vhost *warren.Vhost) string {
+		if x, _ = vhost.Exchange(exchange); x == nil {
+			return fmt.Sprintf("there is no exchange %q", exchange)
+		}
+		for _, m := range messages {
+			if reached, err := x.Route(m); err == nil && len(reached) == 0 {
+				return fmt.Sprintf("no queue matches routing key %q on exchange %q", m.RoutingKey, exchange)
+			}
+		}
+		return ""
+	})
 	s.check(x.PublishBatch(context.WithValue(s.deadline(), seeding{}, true), messages))
 }
 

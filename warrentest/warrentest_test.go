@@ -171,10 +171,24 @@ func (f *failure) Fatalf(format string, args ...any) {
 	runtime.Goexit()
 }
 
+func TestPublishWaitsForTheCodeUnderTestToDeclare(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s := warrentest.StartWithoutSocket(t)
+		_, ch := connect(t, s)
+		time.AfterFunc(time.Second, func() {
+			_, err := ch.QueueDeclare("late", false, false, false, false, nil)
+			assert.NoError(t, err)
+		})
+		s.Publish("", warren.Message{RoutingKey: "late"})
+		assert.Len(t, s.WaitForMessages("late", 1), 1)
+	})
+}
+
 func TestFailuresSayWhatIsThere(t *testing.T) {
 	for want, assertion := range map[string]func(*warrentest.Server){
 		`after 5s, queue "emails" has 1 messages ready, want 2`:       func(s *warrentest.Server) { s.WaitForMessages("emails", 2) },
 		`after 5s, there is no queue "email"`:                         func(s *warrentest.Server) { s.WaitUntilDrained("email") },
+		`after 5s, no queue matches routing key "k" on exchange ""`:   func(s *warrentest.Server) { s.Publish("", warren.Message{RoutingKey: "k"}) },
 		`after 5s, queue "emails" is not drained`:                     func(s *warrentest.Server) { s.WaitUntilDrained() },
 		`after 5s, 0 messages have been published to exchange "none"`: func(s *warrentest.Server) { s.WaitForPublished("none", 1) },
 	} {
