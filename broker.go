@@ -12,9 +12,9 @@ import (
 )
 
 // A Broker holds vhosts, and everything in them.
-//
-// Locks are taken in this order: consumers, the topology, hosts. Several of a kind go by ID.
 type Broker struct {
+	// Locks are taken in this order: consumers, the topology, hosts. Several of a kind go by ID.
+
 	cfg     Config
 	clock   *clock.Clock
 	disk    *disk    // nil in memory

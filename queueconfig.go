@@ -25,7 +25,7 @@ type QueueConfig struct {
 	ExpireUnused time.Duration
 
 	// MaxLength and MaxBytes bound the messages that wait, and the bytes of their
-	// bodies. Unacknowledged ones do not count. Zero is no limit; see [None].
+	// bodies. Those that consumers have prefetched do not count. Zero is no limit; see [None].
 	MaxLength int
 	MaxBytes  int64
 	Overflow  Overflow

@@ -35,9 +35,11 @@ type WorkConfig struct {
 	Exclusive bool
 }
 
-type permanentError struct{ error }
+type permanentError struct{ cause error }
 
-func (e permanentError) Unwrap() error { return e.error }
+func (e permanentError) Error() string { return e.cause.Error() }
+
+func (e permanentError) Unwrap() error { return e.cause }
 
 // Permanent marks a handler's error as one that retrying cannot help. It returns nil for nil.
 func Permanent(err error) error {
