@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path/filepath"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -40,7 +41,11 @@ func (k *Cluster) Nodes() []quorum.Node { return k.replicator.Nodes() }
 // WaitForMajority waits until this node is in touch with a majority, and has all that was declared so far.
 // Declarations do this by themselves; call it before looking things up on a node that has just started.
 func (k *Cluster) WaitForMajority(ctx context.Context) error {
-	return k.fault(k.replicator.Barrier(ctx))
+	err := k.replicator.Barrier(ctx)
+	if err != nil {
+		err = fmt.Errorf("waiting for a majority of nodes: %w", err)
+	}
+	return k.fault(err)
 }
 
 // AddNode admits a node that has been started with no state, in place of any that had
@@ -173,6 +178,16 @@ func (k *Cluster) leave(hosts []*host) error {
 
 // clusterHost is the broker as its replicator sees it.
 type clusterHost struct{ *Cluster }
+
+// replicasDir is the replicator's part of a node's folder.
+const replicasDir = "replicas"
+
+func (k clusterHost) Dir() string {
+	if k.broker.disk == nil {
+		return ""
+	}
+	return filepath.Join(k.broker.disk.dir, replicasDir)
+}
 
 func (k clusterHost) Now() time.Time { return k.broker.Now() }
 

@@ -108,11 +108,11 @@ func startCluster(t *testing.T, cfg warren.Config, seed uint64, names ...string)
 // start starts a node on what it last stored.
 func (k *testCluster) start(name string) *clusterNode {
 	k.t.Helper()
-	r, err := raft.New(raft.Config{Node: name, Peers: k.peers, Dir: filepath.Join(k.dir, name, "log"), Network: k.network})
+	r, err := raft.New(raft.Config{Node: name, Peers: k.peers, Network: k.network})
 	require.NoError(k.t, err)
 	cfg := k.cfg
 	cfg.Replicator = r
-	b, err := warren.Open(k.t.Context(), filepath.Join(k.dir, name, "pages"), cfg)
+	b, err := warren.Open(k.t.Context(), filepath.Join(k.dir, name), cfg)
 	require.NoError(k.t, err)
 	// A hang is a failure, but fake time would never let the test time out.
 	ctx, cancel := context.WithTimeout(k.t.Context(), time.Hour)

@@ -446,6 +446,15 @@ func TestClusterReplacesANode(t *testing.T) {
 	})
 }
 
+func TestASingleNodeRefusesAClustersFolder(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
+		a.kill()
+		_, err := warren.Open(a.ctx, filepath.Join(k.dir, "a"), warren.Config{})
+		require.ErrorIs(t, err, warren.ErrInvalid)
+		assert.ErrorContains(t, err, "Config.Replicator")
+	})
+}
+
 func TestClusterRefusesASingleNodesFolder(t *testing.T) {
 	onDisk.run(t, warren.Config{}, func(t *testing.T, f *fixture) {
 		f.publish(f.queue("q", warren.QueueConfig{}), "kept")

@@ -40,8 +40,7 @@ type Config struct {
 	// Storage adjusts how [Open] uses its folder.
 	Storage storage.Config
 	// Replicator makes the broker one node of a cluster; package quorum/raft has one. The broker
-	// starts and closes it. It stores the messages, and the folder given to [Open] only takes
-	// backlogs that are too long for memory, so the two need separate folders.
+	// starts and closes it. Under [Open] the node is durable, and under [New] it is in memory.
 	Replicator quorum.Replicator
 	// Logger is told what no caller could be: panics in handlers, stuck dead
 	// letters and failures of the disk. By default nothing is logged.

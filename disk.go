@@ -28,6 +28,7 @@ const overdraft = 2 << 20
 // disk is a durable broker's use of its store. The methods that a commit calls accept a nil receiver.
 type disk struct {
 	broker *Broker
+	dir    string
 	store  *storage.Store
 	steps  atomic.Uint64 // the ticket of the last change of topology
 

@@ -5,6 +5,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"os"
+	"path/filepath"
 
 	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/codec"
@@ -21,11 +23,14 @@ func Open(ctx context.Context, dir string, cfg Config) (*Broker, error) {
 	if dir == "" {
 		return nil, fmt.Errorf("warren: %w", invalid("the path is empty; use New for a broker in memory"))
 	}
+	if _, err := os.Stat(filepath.Join(dir, replicasDir)); err == nil && cfg.Replicator == nil {
+		return nil, fmt.Errorf("warren: open %s: %w", dir, invalid("it holds a node of a cluster, and Config.Replicator is not set"))
+	}
 	b, err := newBroker(cfg)
 	if err != nil {
 		return nil, err
 	}
-	d := &disk{broker: b, due: make(chan struct{}, 1)}
+	d := &disk{broker: b, dir: dir, due: make(chan struct{}, 1)}
 	options := cfg.Storage
 	options.OnFail = func(err error) {
 		b.cfg.Logger.Error("cannot store; publishes fail until this is repaired", "error", err)

@@ -19,9 +19,9 @@ func TestDefinitionsHoldAcrossACluster(t *testing.T) {
 		nodes, replicators := map[string]*site{}, map[string]*raft.Replicator{}
 		peers := map[string]string{"a": "a", "b": "b", "c": "c"}
 		start := func(name string) {
-			r := must(raft.New(raft.Config{Node: name, Peers: peers, Dir: filepath.Join(dir, name, "log"), Network: network}))
+			r := must(raft.New(raft.Config{Node: name, Peers: peers, Network: network}))
 			t.Cleanup(func() { _ = r.Close() })
-			nodes[name], replicators[name] = siteOf(t, must(warren.Open(ctx, filepath.Join(dir, name, "pages"), warren.Config{Replicator: r}))), r
+			nodes[name], replicators[name] = siteOf(t, must(warren.Open(ctx, filepath.Join(dir, name), warren.Config{Replicator: r}))), r
 		}
 		stop := func(name string) {
 			require.NoError(t, nodes[name].Close())

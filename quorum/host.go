@@ -8,6 +8,10 @@ import (
 
 // Host is the broker as a [Replicator] sees it.
 type Host interface {
+	// Dir names a folder, perhaps not made yet, in which the replicator can keep
+	// its state. It is empty for a broker in memory.
+	Dir() string
+
 	// Open returns an empty state machine for a replica on this node. Topology is
 	// opened first. Any other group is opened between two calls to Topology's
 	// state machine, while the group exists there: soon after Create, after a

@@ -60,12 +60,12 @@ func startCluster(t testing.TB, nodes int, listen listenFunc, options []Option) 
 
 // open starts a node on what it last stored.
 func (c *Cluster) open(s *Server, cfg warren.Config) (b *warren.Broker, err error) {
-	s.replicator, err = raft.New(raft.Config{Node: s.node, Peers: c.peers, Dir: filepath.Join(s.dir, "log"), Network: c.network, Logger: cfg.Logger})
+	s.replicator, err = raft.New(raft.Config{Node: s.node, Peers: c.peers, Network: c.network, Logger: cfg.Logger})
 	if err != nil {
 		return nil, err
 	}
 	cfg.Replicator = s.replicator
-	return warren.Open(context.Background(), filepath.Join(s.dir, "pages"), cfg)
+	return warren.Open(context.Background(), s.dir, cfg)
 }
 
 // Partition cuts the given nodes off from the others, until [Cluster.Heal] or the next Partition.

@@ -33,11 +33,10 @@ type node struct {
 }
 
 func start(ctx context.Context, dir string, cfg raft.Config) (n node, err error) {
-	cfg.Dir = filepath.Join(dir, "log")
 	if n.replicator, err = raft.New(cfg); err != nil {
 		return n, err
 	}
-	n.broker, err = warren.Open(ctx, filepath.Join(dir, "pages"), warren.Config{Replicator: n.replicator})
+	n.broker, err = warren.Open(ctx, dir, warren.Config{Replicator: n.replicator})
 	return n, err
 }
 

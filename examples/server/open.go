@@ -26,7 +26,7 @@ func open(ctx context.Context, o options, logger *slog.Logger) (*warren.Broker, 
 	case o.node == "" || o.peers == "" || o.dir == "":
 		return nil, errors.New("a node of a cluster needs -node, -peers and -dir")
 	}
-	node := raft.Config{Node: o.node, Peers: map[string]string{}, Dir: filepath.Join(o.dir, "log"), Logger: logger}
+	node := raft.Config{Node: o.node, Peers: map[string]string{}, Logger: logger}
 	for peer := range strings.SplitSeq(o.peers, ",") {
 		name, address, ok := strings.Cut(strings.TrimSpace(peer), "=")
 		if _, twice := node.Peers[name]; twice {
@@ -45,7 +45,7 @@ func open(ctx context.Context, o options, logger *slog.Logger) (*warren.Broker, 
 	if cfg.Replicator, err = raft.New(node); err != nil {
 		return nil, err
 	}
-	return warren.Open(ctx, filepath.Join(o.dir, "pages"), cfg)
+	return warren.Open(ctx, o.dir, cfg)
 }
 
 func loadTLS(dir string) (*tls.Config, error) {

@@ -45,6 +45,7 @@ func (c *counter) Apply(command quorum.Command) ([]byte, error) {
 func (*counter) Handle(context.Context, quorum.Node, []byte) ([]byte, error) { return nil, nil }
 
 func (*counter) Now() time.Time                       { return time.Now() }
+func (*counter) Dir() string                          { return "" }
 func (*counter) NodesChanged()                        {}
 func (c *counter) Snapshot() (quorum.Snapshot, error) { return c, nil }
 func (*counter) Write(io.Writer) error                { return nil }

@@ -21,9 +21,10 @@ type Config struct {
 	// Peers only supplies addresses.
 	Peers map[string]string
 
-	// Dir is a folder for this node's log and snapshots, and nothing else. Without
-	// one, state is kept in memory, and after a restart the node is admitted again
-	// as an empty one, which takes a majority of nodes that kept theirs.
+	// Dir moves this node's log and snapshots to a folder of their own. By default
+	// they are inside the one given to warren.Open. Under warren.New they are in
+	// memory, and after a restart the node is admitted again as an empty one, which
+	// takes a majority of nodes that kept their state.
 	Dir string
 
 	// TLS is required unless every address is loopback. Both ends of a connection

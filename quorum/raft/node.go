@@ -102,6 +102,9 @@ func (n *Replicator) start() error {
 	if err := n.err(); err != nil {
 		return err
 	}
+	if n.config.Dir == "" {
+		n.config.Dir = n.host.Dir()
+	}
 	self, logs, err := n.disk.open()
 	if err != nil {
 		return err

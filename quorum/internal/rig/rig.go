@@ -184,6 +184,9 @@ func (n *Node) Handle(ctx context.Context, from quorum.Node, request []byte) ([]
 	return append([]byte(n.Name+" heard "+from.Name+" say "), request...), nil
 }
 
+// Dir implements [quorum.Host]. The test gives a replicator its folder, if any.
+func (*Node) Dir() string { return "" }
+
 // Now implements [quorum.Host].
 func (n *Node) Now() time.Time { return time.Now().Add(time.Duration(n.Skew.Load())) }
 
