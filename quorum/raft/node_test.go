@@ -56,7 +56,7 @@ func TestStartRefusesTheWrongFolder(t *testing.T) {
 		assert.ErrorContains(t, start(filepath.Join(w.dir, "a")), `belongs to node "a"`)
 
 		dir := t.TempDir()
-		store, err := storage.Open(t.Context(), dir, storage.Options{})
+		store, err := storage.Open(t.Context(), dir, storage.Config{})
 		require.NoError(t, err)
 		require.NoError(t, store.Recover(nil, nil))
 		store.Append([]byte("someone else's"))
