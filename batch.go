@@ -50,9 +50,13 @@ func (b *RawBatch) open() *commit {
 
 // Add checks, copies and routes a message. After an error the message is not in the
 // batch, and has no index. The error is [ErrUnroutable] even if the exchange has DropUnroutable.
-func (b *RawBatch) Add(to Destination, m *RawMessage) error {
+// It waits only on a node that is out of touch with its cluster.
+func (b *RawBatch) Add(ctx context.Context, to Destination, m *RawMessage) error {
 	n, err := b.vhost.member(to)
 	if err != nil {
+		return err
+	}
+	if err := b.vhost.broker.cluster.catchUp(ctx); err != nil {
 		return err
 	}
 	c := b.open()

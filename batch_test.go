@@ -25,7 +25,7 @@ func TestFlushesAreReportedInOrder(t *testing.T) {
 		const flushes = 50
 		reported := make(chan int, flushes)
 		for i := range flushes {
-			require.NoError(t, b.Add(queues[i%2], &warren.RawMessage{Body: []byte(strconv.Itoa(i))}))
+			require.NoError(t, b.Add(t.Context(), queues[i%2], &warren.RawMessage{Body: []byte(strconv.Itoa(i))}))
 			b.Flush(f.ctx, func(err error) {
 				assert.NoError(t, err)
 				reported <- i
@@ -44,12 +44,12 @@ func TestAPartialBatchLetsQueuesWithRoomKeepAMessage(t *testing.T) {
 		roomy := f.bound(x, "roomy", "")
 		f.bind(x, f.queue("full", warren.QueueConfig{MaxLength: warren.None}), "")
 		b := f.v.NewRawBatch(warren.RawBatchConfig{Partial: true})
-		require.NoError(t, b.Add(roomy, &warren.RawMessage{Body: []byte("discarded")}))
+		require.NoError(t, b.Add(t.Context(), roomy, &warren.RawMessage{Body: []byte("discarded")}))
 		b.Discard()
 
-		assert.ErrorIs(t, b.Add(x, &warren.RawMessage{RoutingKey: "nowhere"}), warren.ErrUnroutable)
-		assert.ErrorIs(t, b.Add(x, &warren.RawMessage{Properties: []byte{0xff}}), warren.ErrInvalid)
-		require.NoError(t, b.Add(x, &warren.RawMessage{Body: []byte("a")}))
+		assert.ErrorIs(t, b.Add(t.Context(), x, &warren.RawMessage{RoutingKey: "nowhere"}), warren.ErrUnroutable)
+		assert.ErrorIs(t, b.Add(t.Context(), x, &warren.RawMessage{Properties: []byte{0xff}}), warren.ErrInvalid)
+		require.NoError(t, b.Add(t.Context(), x, &warren.RawMessage{Body: []byte("a")}))
 		count, _ := b.Len()
 		assert.Equal(t, 1, count)
 		assert.EqualError(t, f.flush(b), `1 of the batch's messages failed, first the one at index 0: warren: queue "full": queue is full`)
@@ -77,7 +77,7 @@ func TestARawDeliveryCanBePassedOnUndecoded(t *testing.T) {
 		assert.Equal(t, m, raw.Message())
 
 		b := f.v.NewRawBatch(warren.RawBatchConfig{})
-		require.NoError(t, b.Add(out, raw))
+		require.NoError(t, b.Add(t.Context(), out, raw))
 		b.Settle(c, warren.Ack, read[0].Tag)
 		require.NoError(t, f.flush(b))
 		assert.Equal(t, m, f.get(out).Message)

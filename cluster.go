@@ -27,6 +27,8 @@ type Cluster struct {
 	view         atomic.Pointer[view]
 	nodesChanged chan struct{}
 	leading      atomic.Bool // the topology
+	// lapses counts the times that this node has found itself without a majority, and madeUp those that it has caught up after.
+	lapses, madeUp atomic.Uint64
 }
 
 // Cluster returns nil unless the broker has a replicator.
@@ -39,13 +41,23 @@ func (k *Cluster) Self() string { return k.replicator.Self().Name }
 func (k *Cluster) Nodes() []quorum.Node { return k.replicator.Nodes() }
 
 // WaitForMajority waits until this node is in touch with a majority, and has all that was declared so far.
-// Declarations do this by themselves; call it before looking things up on a node that has just started.
+// Declarations and publishes do this by themselves; call it before looking things up on a node that has just started.
 func (k *Cluster) WaitForMajority(ctx context.Context) error {
-	err := k.replicator.Barrier(ctx)
-	if err != nil {
-		err = fmt.Errorf("waiting for a majority of nodes: %w", err)
+	lapses := k.lapses.Load()
+	if err := k.replicator.Barrier(ctx); err != nil {
+		return k.certainFault(fmt.Errorf("waiting for a majority of nodes: %w", err))
 	}
-	return k.fault(err)
+	k.madeUp.Store(lapses)
+	return nil
+}
+
+// catchUp comes before routing. Declarations do not wait for a node that is out of touch,
+// and with the bindings that it last knew, it would confirm a message that missed its queues.
+func (k *Cluster) catchUp(ctx context.Context) error {
+	if k == nil || k.madeUp.Load() == k.lapses.Load() {
+		return nil
+	}
+	return k.WaitForMajority(ctx)
 }
 
 // AddNode admits a node that has been started with no state, in place of any that had
@@ -135,6 +147,7 @@ func newCluster(b *Broker) *Cluster {
 	k := &Cluster{broker: b, replicator: b.cfg.Replicator, started: time.Now(), nodesChanged: make(chan struct{}, 1)}
 	k.changes.cluster, k.changes.group = k, quorum.Topology
 	k.view.Store(&view{})
+	k.lapses.Store(1)
 	return k
 }
 

@@ -247,6 +247,47 @@ func TestClusterRequestAndReply(t *testing.T) {
 	})
 }
 
+func TestClusterNodeThatWasAwayRoutesByPresentBindings(t *testing.T) {
+	for name, publish := range map[string]func(*clusterNode, *warren.Exchange) error{
+		"Publish": func(n *clusterNode, x *warren.Exchange) error { return x.Publish(n.ctx, warren.Message{}) },
+		"PublishBatch": func(n *clusterNode, x *warren.Exchange) error {
+			return x.PublishBatch(n.ctx, make([]warren.Message, 1))
+		},
+		"Tx": func(n *clusterNode, x *warren.Exchange) error {
+			tx := n.v.Begin()
+			return errors.Join(tx.Publish(n.ctx, x, warren.Message{}), tx.Commit(n.ctx))
+		},
+		"RawBatch": func(n *clusterNode, x *warren.Exchange) error {
+			batch, stored := n.v.NewRawBatch(warren.RawBatchConfig{}), make(chan error, 1)
+			err := batch.Add(n.ctx, x, &warren.RawMessage{})
+			batch.Flush(n.ctx, func(err error) { stored <- err })
+			return errors.Join(err, <-stored)
+		},
+	} {
+		for _, restart := range []bool{false, true} {
+			t.Run(fmt.Sprint(name, "/restart=", restart), func(t *testing.T) {
+				inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+					x := a.exchange("x", warren.ExchangeConfig{Kind: warren.Fanout, DropUnroutable: true})
+					a.pass(time.Second)
+					k.isolate(c)
+					a.pass(5 * time.Second)
+					q := a.queue("q", warren.QueueConfig{})
+					a.bind(x, q, "")
+					if restart {
+						c.kill()
+						c = k.start("c")
+					}
+					stale, err := c.v.Exchange("x")
+					require.NoError(t, err)
+					time.AfterFunc(time.Second, k.network.Heal)
+					require.NoError(t, publish(c, stale))
+					assert.Equal(t, 1, c.stats(c.lookup("q")).Ready)
+				})
+			})
+		}
+	}
+}
+
 func TestClusterFullQueueRefusesForAll(t *testing.T) {
 	inCluster(t, func(t *testing.T, _ *testCluster, a, _, _ *clusterNode) {
 		x := a.exchange("x", warren.ExchangeConfig{Kind: warren.Fanout})

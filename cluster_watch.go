@@ -35,10 +35,12 @@ func (k *Cluster) look() {
 	for {
 		old, now := k.view.Load(), time.Now()
 		v := &view{incarnations: map[string]uint64{}, down: map[string]time.Time{}}
+		up := 0
 		for _, n := range k.replicator.Nodes() {
 			v.incarnations[n.Name] = n.Incarnation
 			switch since, was := old.down[n.Name]; {
 			case n.Up:
+				up++
 			case n.Incarnation == 0 && now.Sub(k.started) < startGrace:
 				v.unheard = true
 			case was:
@@ -46,6 +48,9 @@ func (k *Cluster) look() {
 			default:
 				v.down[n.Name] = now
 			}
+		}
+		if 2*up <= len(v.incarnations) {
+			k.lapses.Add(1)
 		}
 		if k.view.CompareAndSwap(old, v) {
 			return

@@ -1,6 +1,7 @@
 package warren
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -61,6 +62,11 @@ func (n *node) publish(ctx context.Context, m *Message) (confirm Confirm, err er
 	if err := ctx.Err(); err != nil {
 		return confirm, err
 	}
+	if k := n.vhost.broker.cluster; k != nil {
+		if err := k.catchUp(ctx); err != nil {
+			return confirm, err
+		}
+	}
 	c := newCommit(n.vhost.broker)
 	if err = c.add(n, m); err != nil {
 		err = n.unlessDropped(err)
@@ -98,7 +104,7 @@ func (n *node) publishBatch(ctx context.Context, messages []Message) error {
 	var confirm Confirm
 	// A chunk is admitted whole, and must not use up a small limit's reserve.
 	most := int(min(chunkBytes, b.memory.limit/16+1))
-	next, stop := 0, ctx.Err()
+	next, stop := 0, cmp.Or(ctx.Err(), b.cluster.catchUp(ctx))
 	for next < len(messages) && stop == nil {
 		for ; next < len(messages) && len(c.items) < chunkCount && c.size < most; next++ {
 			if err := c.add(n, &messages[next]); err == nil {

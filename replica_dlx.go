@@ -26,6 +26,9 @@ func (r *replica) follow() {
 func (r *replica) lead() {
 	h, ctx := r.host, r.cluster.broker.running
 	for {
+		if r.cluster.catchUp(ctx) != nil {
+			return // the node has stopped
+		}
 		h.mu.Lock()
 		sealed, probe := r.local != nil && r.local.Sealed, h.outbox.stalled
 		var letters []backlog.Entry

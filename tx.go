@@ -31,8 +31,8 @@ func (tx *Tx) Publish(ctx context.Context, to Destination, m Message) error {
 	if tx.commit == nil {
 		return errTxOver
 	}
-	return tx.note(tx.vhost.intercept(ctx, to, []Message{m}, eachOf(func(_ context.Context, to *node, m *Message) error {
-		if err := tx.commit.roomFor(to, len(m.Body)); err != nil {
+	return tx.note(tx.vhost.intercept(ctx, to, []Message{m}, eachOf(func(ctx context.Context, to *node, m *Message) error {
+		if err := cmp.Or(tx.commit.roomFor(to, len(m.Body)), tx.vhost.broker.cluster.catchUp(ctx)); err != nil {
 			return err
 		}
 		return to.unlessDropped(tx.commit.add(to, m))

@@ -115,7 +115,7 @@ func (ch *channel) add(m *warren.RawMessage, body []byte) (refused bool, err err
 	if hook := ch.server.OnPublish; hook != nil && hook(ch.info.Vhost, ch.content.exchange, m.Message()) != nil {
 		return true, nil
 	}
-	return false, ch.batch.Add(to.exchange, m)
+	return false, ch.batch.Add(ch.ctx, to.exchange, m)
 }
 
 func (ch *channel) appendReturn(dst []byte, m *warren.RawMessage) []byte {
