@@ -42,6 +42,8 @@ const (
 	byteCount
 	allocations // per operation
 	times       // a ratio, of which less is better
+	percent
+	number
 )
 
 func (u unit) format(v float64) string {
@@ -54,6 +56,10 @@ func (u unit) format(v float64) string {
 		return d.Round(step).String()
 	case u == times:
 		return fmt.Sprintf("%.2f×", v)
+	case u == percent:
+		return fmt.Sprintf("%.2f%%", v)
+	case u == number:
+		return fmt.Sprintf("%.0f", v)
 	case u == allocations:
 		return fmt.Sprintf("%.3f allocs", v)
 	case u == byteCount && v >= 1<<20:

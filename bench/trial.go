@@ -14,7 +14,7 @@ import (
 )
 
 // patience is how long a trial may take beyond its set length, at scale 1.
-const patience = 5 * time.Minute
+const patience = 15 * time.Minute
 
 // trial is one round of one side of a row. Its first failure ends it.
 type trial struct {
