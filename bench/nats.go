@@ -19,7 +19,9 @@ import (
 const inFlight = 1000
 
 func embedNATS(t *trial, opts *server.Options) *server.Server {
-	opts.DontListen, opts.NoLog, opts.NoSigs = true, true, true
+	opts.NoLog, opts.NoSigs = true, true
+	// A server joins its cluster only once it listens for clients, though none comes that way.
+	opts.DontListen, opts.Host, opts.Port = opts.Routes == nil, "127.0.0.1", server.RANDOM_PORT
 	opts.MaxPending, opts.MaxPayload = 1<<30, 16<<20 // a consumer that lags is not cut off
 	s := must(server.NewServer(opts))
 	s.Start()
