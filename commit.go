@@ -153,12 +153,12 @@ func (c *commit) include(items []item) {
 	}
 }
 
-// arrival returns the time for items that go to c.hosts. A lone one may get a rough
+// arrival returns the time for items that go to hosts. A lone one may get a rough
 // time, if that will show only in the age of the oldest message.
-func (c *commit) arrival(items []item) int64 {
+func (c *commit) arrival(items []item, hosts []*host) int64 {
 	rough := len(items) == 1 && len(c.settles) == 0 && items[0].TTL == machine.Never && items[0].Delay == 0
-	for i := 0; rough && i < len(c.hosts); i++ {
-		rough = c.hosts[i].rules.Load().timeless
+	for i := 0; rough && i < len(hosts); i++ {
+		rough = hosts[i].rules.Load().timeless
 	}
 	if rough {
 		return c.broker.clock.Recent()
@@ -174,6 +174,9 @@ func (it *item) stores(h *host) bool { return h.durable && (!it.Transient || h.k
 func (c *commit) run(ctx context.Context) (Confirm, error) {
 	if c.broker.cluster != nil {
 		return c.replicate(ctx)
+	}
+	if len(c.targets) == 1 && len(c.items) == 1 && len(c.settles) == 0 && c.slip(c.targets[0], &c.items[0]) {
+		return Confirm{}, nil
 	}
 	var ticket storage.Ticket
 	for items := c.items; ; {
@@ -193,6 +196,25 @@ func (c *commit) run(ctx context.Context) (Confirm, error) {
 		}
 		return Confirm{disk: c.broker.disk, ticket: ticket}, err
 	}
+}
+
+// slip is a short cut for the commonest commit: one message for one queue in memory, which
+// takes it at once. In any other case it changes nothing, and reports false.
+func (c *commit) slip(h *host, it *item) bool {
+	if h.durable || h.stream != nil {
+		return false
+	}
+	c.now = c.arrival(c.items, c.targets)
+	h.mu.Lock()
+	wait, err := c.verdict(it, h, backlog.Tally{})
+	fits := !wait && err == nil && h.ended == nil
+	if fits {
+		h.enqueue(c.now, &it.Message)
+	}
+	if h.release() {
+		c.follow = append(c.follow, h)
+	}
+	return fits
 }
 
 func roomError(err error) error {
@@ -219,7 +241,7 @@ func (c *commit) attempt(items []item) (done int, room <-chan struct{}, ticket s
 		defer c.lockConsumers()()
 	}
 	c.include(items)
-	c.lock(c.arrival(items))
+	c.lock(c.arrival(items, c.hosts))
 	var blocker *host
 	if c.mode == everything {
 		blocker, err = c.admitAll(items)

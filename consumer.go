@@ -51,6 +51,9 @@ const (
 	maxStride      = 128
 	maxStrideBytes = 1 << 20
 	quickStride    = time.Millisecond
+
+	// Bodies up to this size share an allocation with a few others of their stride.
+	smallBody = 64
 )
 
 func (cfg *ConsumerConfig) check() error {
@@ -100,6 +103,7 @@ type Consumer struct {
 	fetched  uint64 // the last tag in a stride
 	handed   uint64 // the last tag given to user code
 	last     route  // of that delivery
+	slab     []byte // room for small bodies
 
 	pending   []machine.Settlement // not yet sent to the machine
 	cmd       machine.Command
@@ -221,14 +225,21 @@ func (c *Consumer) next(ctx context.Context, d *Delivery) (*Delivery, error) {
 		c.mu.Unlock()
 		return nil, err
 	}
-	from := c.take()
 	var v envelope.View
-	c.last.open(&v, from.Data)
-	route := c.last
+	from := &c.buffer[c.head]
+	d.label(c.host, from, &v, &c.last)
+	c.advance()
+	if n := len(v.Body); 0 < n && n <= smallBody && (n <= len(c.slab) || c.head < len(c.buffer)) {
+		if len(c.slab) < n {
+			c.slab = make([]byte, 4*smallBody)
+		}
+		copy(c.slab, v.Body)
+		d.Body, c.slab, v.Body = c.slab[:n:n], c.slab[n:], nil
+	}
 	c.passBaton()
 	c.mu.Unlock()
 	d.consumer, d.settled = c, c.cfg.AutoAck
-	d.fill(c.host, &from, &v, route)
+	d.fill(&v)
 	return d, nil
 }
 
@@ -370,10 +381,15 @@ func (c *Consumer) start(tag uint64, doubt bool) {
 // take hands over the head of the buffer.
 func (c *Consumer) take() machine.Delivery {
 	d := c.buffer[c.head]
-	c.buffer[c.head].Data = nil
+	c.advance()
+	return d
+}
+
+func (c *Consumer) advance() {
+	d := &c.buffer[c.head]
+	d.Data = nil
 	c.head++
 	c.hand(d.Tag)
-	return d
 }
 
 func (c *Consumer) hand(tag uint64) {
@@ -488,5 +504,5 @@ func (c *Consumer) leaveLocked(kind machine.Kind, why error) {
 	c.withdraw(kind)
 	c.host.detach(c)
 	c.deadlines.stop(c.host.vhost.broker.clock)
-	c.buffer, c.pending = nil, nil
+	c.buffer, c.pending, c.slab = nil, nil, nil
 }

@@ -54,19 +54,24 @@ const minSharedBody = 512
 
 func newDelivery(h *host, from *machine.Delivery, last *route) *Delivery {
 	var v envelope.View
-	last.open(&v, from.Data)
 	d := new(Delivery)
-	d.fill(h, from, &v, *last)
+	d.label(h, from, &v, last)
+	d.fill(&v)
 	return d
 }
 
-func (d *Delivery) fill(h *host, from *machine.Delivery, v *envelope.View, r route) {
+// label sets what takes no copying, and leaves the rest in v for fill.
+func (d *Delivery) label(h *host, from *machine.Delivery, v *envelope.View, r *route) {
+	r.open(v, from.Data)
 	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
 	d.Partition, d.Offset, d.appended = int(from.Partition), from.Offset, from.Time
 	d.Exchange, d.RoutingKey = r.exchange, r.key
 	if from.Private && len(v.Body) >= minSharedBody {
 		d.Body, v.Body = v.Body, nil
 	}
+}
+
+func (d *Delivery) fill(v *envelope.View) {
 	if deaths := d.setContent(v); len(deaths) > 0 {
 		d.Deaths = publicDeaths(deaths)
 	}

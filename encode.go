@@ -33,7 +33,8 @@ func (c *commit) add(to *node, m *Message) error {
 	if err := m.check(); err != nil {
 		return to.fault(err)
 	}
-	d := draft{key: m.RoutingKey, body: m.Body, delay: m.Delay}
+	var d draft
+	d.key, d.body, d.delay = m.RoutingKey, m.Body, m.Delay
 	if plain := m.plain(); !plain || len(m.OrderingKey)|len(m.CC)|len(m.BCC) != 0 {
 		c.notes = envelope.Notes{OrderingKey: m.OrderingKey, CC: m.CC, BCC: m.BCC}
 		if !plain {

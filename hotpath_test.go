@@ -1,6 +1,7 @@
 package warren_test
 
 import (
+	"fmt"
 	"runtime/debug"
 	"slices"
 	"testing"
@@ -75,4 +76,43 @@ func TestDeliveryThatIsNotKeptIsNotAllocated(t *testing.T) {
 			t.Fail()
 		}
 	}))
+}
+
+// Memory is used again only once nothing can look into it.
+func TestViewsOutliveTheirMessages(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		q := f.queue("q", warren.QueueConfig{})
+		c := f.consume(q, warren.ConsumerConfig{})
+		var views, want []string
+		var kept [][]byte
+		for round := range 6 {
+			bodies := make([]string, 600)
+			for i := range bodies {
+				bodies[i] = fmt.Sprintf("%0*d", 16+round%2*200, round*1000+i)
+			}
+			batch := make([]warren.Message, len(bodies))
+			for i, body := range bodies {
+				batch[i].Body = []byte(body)
+			}
+			require.NoError(t, q.PublishBatch(t.Context(), batch))
+			for i := 0; i < len(bodies); i++ {
+				if i%150 == 70 {
+					if raw, _ := c.ReadRaw(nil, 1, 1); len(raw) == 1 {
+						kept, want = append(kept, raw[0].Body), append(want, bodies[i])
+						require.NoError(t, c.Settle(warren.Ack, raw[0].Tag))
+						continue
+					}
+				}
+				d, err := c.Next(t.Context())
+				require.NoError(t, err)
+				kept, want = append(kept, d.Body), append(want, bodies[i])
+				_ = append(d.Body, "beyond its end"...)
+				require.NoError(t, d.Ack())
+			}
+		}
+		for _, body := range kept {
+			views = append(views, string(body))
+		}
+		assert.Equal(t, want, views)
+	})
 }

@@ -24,7 +24,7 @@ func (n *node) Publish(ctx context.Context, m Message) error {
 		return single(n.PublishBatch(ctx, []Message{m}))
 	}
 	confirm, err := n.publish(ctx, &m)
-	if err != nil {
+	if err != nil || confirm.settled() {
 		return err
 	}
 	if confirm.flight != nil {

@@ -51,6 +51,8 @@ type Backlog struct {
 	lanes        map[LaneID]*Lane // the others
 	delayed      delayed
 	spare        []byte // see PushLoose
+	spareBuffer  *buffer
+	shown        uint64 // how often Scan and Capture have given out views, which keeps the buffers of that time from being used again
 	lastSeq      uint64
 	lastLane     LaneID
 	staleThrough uint64
@@ -128,10 +130,12 @@ func (b *Backlog) Push(l *Lane, e *Entry) {
 func (b *Backlog) PushLoose(e *Entry, company int64) {
 	if n := len(e.Data); company > 1 && n <= Large {
 		if cap(b.spare) < n {
-			b.spare = make([]byte, 0, min(int64(n)*company, 2*Large))
+			b.Rest()
+			b.spare, b.spareBuffer = b.allocate(int(min(int64(n)*company, 2*Large)), n)
 		}
 		b.spare = append(b.spare, e.Data...)
-		e.Data, b.spare = b.spare[:n:n], b.spare[n:]
+		e.Data, e.buffer, b.spare = b.spare[:n:n], b.spareBuffer, b.spare[n:]
+		e.buffer.retain()
 	} else {
 		e.Own()
 	}
@@ -141,7 +145,10 @@ func (b *Backlog) PushLoose(e *Entry, company int64) {
 }
 
 // Rest lets go of the buffer of PushLoose.
-func (b *Backlog) Rest() { b.spare = nil }
+func (b *Backlog) Rest() {
+	b.release(b.spareBuffer)
+	b.spare, b.spareBuffer = nil, nil
+}
 
 // PushDelayed adds a new entry that waits for e.Due.
 func (b *Backlog) PushDelayed(e *Entry) {

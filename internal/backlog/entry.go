@@ -22,7 +22,8 @@ const (
 
 // An Entry is one message in one queue.
 type Entry struct {
-	Data     []byte // the envelope; never modified
+	Data     []byte  // the envelope; never modified
+	buffer   *buffer // that Data lies in, if it may be used again
 	Seq      uint64
 	Time     int64  // when it arrived
 	Expires  int64  // 0 for never
@@ -40,7 +41,7 @@ func (e *Entry) Own() {
 	if !e.Owned && len(e.Data) <= Large {
 		e.Data = bytes.Clone(e.Data)
 	}
-	e.Owned = true
+	e.Owned, e.buffer = true, nil
 }
 
 // Weight is the memory that e takes outside a lane.
@@ -101,7 +102,7 @@ func (e *Entry) parseHeader(b []byte) (header, data int) {
 	more := b[26]
 	e.Size, e.Seq, e.Time = le.Uint32(b[4:]), le.Uint64(b[8:]), int64(le.Uint64(b[16:]))
 	e.Flags, e.Priority, e.Reason, e.Owned = Flags(b[24]), b[25], more>>4, false
-	e.Expires, e.Due, e.Attempts = 0, 0, 0
+	e.Expires, e.Due, e.Attempts, e.buffer = 0, 0, 0, nil
 	n := fixedHeader
 	if more&(hasExpires|hasDue|hasAttempts) != 0 {
 		if len(b) < n+int(more&hasExpires)*8+int(more&hasDue)*4+int(more&hasAttempts) {

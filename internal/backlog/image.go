@@ -61,7 +61,7 @@ type laneImage struct {
 // smaller lanes than usual, and Adopt lets go of the blocks that are being read too.
 func (b *Backlog) Capture(memoryIsShort bool) *Image {
 	m := &Image{from: b, minPage: minPage, short: memoryIsShort, head: imageHead{b.lastSeq, b.staleThrough, b.lastLane}}
-	if memoryIsShort {
+	if b.shown++; memoryIsShort {
 		m.minPage /= 32
 	}
 	for _, l := range b.allLanes() {
@@ -186,7 +186,7 @@ func (m *Image) Adopt() {
 			l.from.segment, blk.at = l.segment, at
 			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0 || m.short) {
 				m.from.Resident -= blk.weight()
-				blk.data, blk.tail, blk.sealed = nil, nil, true
+				blk.data, blk.buffer, blk.tail, blk.sealed = nil, nil, nil, true
 			}
 		}
 		for _, f := range l.folds {

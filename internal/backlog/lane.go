@@ -3,7 +3,6 @@ package backlog
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/warren/warren/internal/codec"
 )
@@ -16,7 +15,7 @@ const (
 
 	blockSize     = 64 << 10
 	runBlockSize  = 16 << 10 // every run of delayed entries may have one in memory
-	blockOverhead = 152
+	blockOverhead = 168
 )
 
 // A Tally counts entries and the bytes of their bodies.
@@ -40,6 +39,7 @@ func (t *Tally) merge(o Tally, sign int64) {
 // costs the garbage collector nothing. Its bytes are only ever appended to.
 type block struct {
 	data      []byte   // nil while it is only on disk
+	buffer    *buffer  // of data, if it may be used again
 	tail      []byte   // the Data of a last entry that is Large
 	at        Location // zero until it is on disk
 	left      Tally    // not yet taken
@@ -123,7 +123,9 @@ func (b *Backlog) pack(l *Lane, e *Entry) {
 	if n := len(l.blocks); n > 0 {
 		last = l.blocks[n-1]
 		// A salvage can leave a gap, which an index must see.
-		last.sealed = last.sealed || b.Indexed && e.Seq != last.lastSeq+1 && l.id != Dead
+		if b.Indexed && e.Seq != last.lastSeq+1 && l.id != Dead {
+			last.sealed = true
+		}
 	}
 	if last == nil || last.sealed || cap(last.data)-len(last.data) < need {
 		last = b.grow(l, last, need, large)
@@ -135,6 +137,7 @@ func (b *Backlog) pack(l *Lane, e *Entry) {
 	} else {
 		last.data = append(last.data, e.Data...)
 	}
+	last.buffer.retain()
 	last.lastSeq, last.lastTime = e.Seq, e.Time
 	last.left.Add(e, 1)
 	l.tally.Add(e, 1)
@@ -153,7 +156,8 @@ func (b *Backlog) grow(l *Lane, last *block, need int, large bool) *block {
 		}
 		size = max(min(2*max(cap(last.data), int(last.at.Length), need), limit), need)
 	}
-	next := &block{data: slices.Grow([]byte(nil), size)}
+	next := new(block)
+	next.data, next.buffer = b.allocate(size, need)
 	l.blocks = append(l.blocks, next)
 	b.Resident += next.weight() + blockOverhead
 	return next
@@ -170,7 +174,7 @@ func (b *Backlog) Peek(l *Lane, e *Entry) bool {
 			b.Err = head.malformed()
 			return false
 		}
-		if !b.stale(e) {
+		if e.buffer = head.buffer; !b.stale(e) {
 			return true
 		}
 		l.off = l.next
@@ -218,7 +222,8 @@ func (b *Backlog) dropHead(l *Lane) {
 	l.tally.merge(head.left, -1)
 	b.Resident -= head.weight() + blockOverhead
 	b.Freed += head.onDisk()
-	head.data, head.tail, head.left = nil, nil, Tally{}
+	b.release(head.buffer)
+	head.data, head.buffer, head.tail, head.left = nil, nil, nil, Tally{}
 	l.blocks[0], l.off = nil, 0
 	if l.blocks = l.blocks[1:]; len(l.blocks) == 0 {
 		l.blocks, l.segment = nil, 0
@@ -229,6 +234,7 @@ func (b *Backlog) dropHead(l *Lane) {
 func (b *Backlog) Scan(l *Lane, visit func(*Entry) bool) error {
 	var e Entry
 	off := l.off
+	b.shown++
 	for _, stored := range l.blocks {
 		parts, err := stored.parts(b.disk)
 		if err != nil {

@@ -53,13 +53,14 @@ func AppendProperties(dst []byte, start int, properties []byte) []byte {
 
 // Open splits data into its parts. Parts that data is too short for come out empty.
 func (v *View) Open(data []byte) {
-	*v = View{}
 	if len(data) == 0 {
+		*v = View{}
 		return
 	}
 	flags := data[0]
 	v.Exchange, data = short(data[1:])
 	v.RoutingKey, data = short(data)
+	v.Notes, v.Properties = nil, nil
 	if flags&hasNotes != 0 {
 		v.Notes, data = long(data)
 	}

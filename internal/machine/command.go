@@ -73,6 +73,8 @@ type Settlement struct {
 	Delay   time.Duration // before a requeued message is ready
 	Error   string        // for the dead letter
 	Outcome Outcome
+	// Copied says that the receiver has no view of the delivery's Data. It changes no result, and is not encoded.
+	Copied bool
 }
 
 // A Spec describes a consumer.

@@ -277,7 +277,7 @@ func (q *Queue) Fetch(dst []machine.Delivery, id, after uint64, limit machine.Li
 			return dst, nil
 		}
 		if h := &held[i]; !h.settled() {
-			dst = append(dst, delivery(h.tag, &h.entry))
+			dst = appendDelivery(dst, h.tag, &h.entry)
 			limit.Count, limit.Bytes = limit.Count-1, limit.Bytes-len(h.Data)
 		}
 	}
@@ -285,8 +285,10 @@ func (q *Queue) Fetch(dst []machine.Delivery, id, after uint64, limit machine.Li
 	return dst, nil
 }
 
-func delivery(tag uint64, e *entry) machine.Delivery {
-	return machine.Delivery{
-		Data: e.Data, Tag: tag, Attempts: e.Attempts, Redelivered: e.Flags&backlog.Redelivered != 0, Suspect: e.Flags&backlog.Repeat != 0,
-	}
+func appendDelivery(dst []machine.Delivery, tag uint64, e *entry) []machine.Delivery {
+	dst = append(dst, machine.Delivery{})
+	d := &dst[len(dst)-1]
+	d.Data, d.Tag, d.Attempts = e.Data, tag, e.Attempts
+	d.Redelivered, d.Suspect = e.Flags&backlog.Redelivered != 0, e.Flags&backlog.Repeat != 0
+	return dst
 }

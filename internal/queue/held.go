@@ -31,7 +31,9 @@ func (l *heldList) add(tag uint64, e *entry) {
 		clear(l.items[n:])
 		l.items, l.head = l.items[:n], 0
 	}
-	l.items = append(l.items, held{*e, tag})
+	l.items = append(l.items, held{})
+	h := &l.items[len(l.items)-1] // filled in place, which spares a copy
+	h.entry, h.tag = *e, tag
 	l.count++
 	l.bytes += int(e.Size)
 }
@@ -52,6 +54,11 @@ func (l *heldList) after(tag uint64) []held {
 }
 
 func (l *heldList) find(tag uint64) *held {
+	if n := uint64(len(l.items)); n > 0 {
+		if at := n - 1 - (l.items[n-1].tag - tag); at < n && l.items[at].tag == tag && !l.items[at].settled() {
+			return &l.items[at]
+		}
+	}
 	if items := l.after(tag - 1); len(items) > 0 && items[0].tag == tag && !items[0].settled() {
 		return &items[0]
 	}
@@ -151,6 +158,9 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 		if q.Backlog.Remove(e); keyed {
 			q.releaseKey(e)
 		}
+		if s.Copied {
+			q.Backlog.Recycle(e)
+		}
 	case machine.Reject:
 		e.Attempts++
 		q.kill(e, keyed, machine.Rejected, s.Error)
@@ -164,7 +174,7 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 	default:
 		q.requeue(e, s, q.byID[c.id] != c)
 	}
-	e.Data, e.Seq = nil, 0
+	*e = entry{}
 }
 
 func (q *Queue) exhausted(e *entry) bool {

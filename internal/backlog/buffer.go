@@ -1,0 +1,57 @@
+package backlog
+
+import (
+	"math/bits"
+	"slices"
+	"sync"
+)
+
+// A buffer is the memory that entries share. It is used again, while still in the processor's cache,
+// if every one of them is given to [Backlog.Recycle]. After any other fate the collector gets it.
+type buffer struct {
+	data  []byte
+	users int    // entries, and the block or backlog that is filling it
+	shown uint64 // the backlog's count when it was taken
+}
+
+const leastBuffer = 2 << 10
+
+// buffers has a pool for each power of two from leastBuffer to blockSize.
+var buffers [6]sync.Pool
+
+func sizeClass(size int) int { return bits.Len(uint(size/leastBuffer)) - 1 }
+
+// allocate returns about size bytes of room for entries of need bytes, and their buffer if it is worth reusing.
+func (b *Backlog) allocate(size, need int) ([]byte, *buffer) {
+	class := sizeClass(size)
+	if class < 0 || size > blockSize || leastBuffer<<class < 4*need || b.Indexed {
+		return slices.Grow([]byte(nil), size), nil
+	}
+	buf, ok := buffers[class].Get().(*buffer)
+	if !ok {
+		buf = &buffer{data: make([]byte, 0, leastBuffer<<class)}
+	}
+	buf.users, buf.shown = 1, b.shown
+	return buf.data, buf
+}
+
+func (buf *buffer) retain() {
+	if buf != nil {
+		buf.users++
+	}
+}
+
+func (b *Backlog) release(buf *buffer) {
+	if buf == nil {
+		return
+	}
+	if buf.users--; buf.users == 0 && buf.shown == b.shown {
+		buffers[sizeClass(cap(buf.data))].Put(buf)
+	}
+}
+
+// Recycle says that nobody holds a view of the Data of e, which has been removed.
+func (b *Backlog) Recycle(e *Entry) {
+	b.release(e.buffer)
+	e.buffer = nil
+}
