@@ -18,7 +18,7 @@ type clog struct {
 	clogged atomic.Bool   // written with conn.mu held
 }
 
-func (c *conn) write(b []byte) (int, error) {
+func (c *conn) write(b []byte, splices []splice) (int64, error) {
 	k := &c.out.clog
 	if n := k.writes.Add(1); !k.armed.Swap(true) {
 		if k.timer == nil {
@@ -27,7 +27,7 @@ func (c *conn) write(b []byte) (int, error) {
 		k.seen.Store(n)
 		k.timer.Reset(clogTime)
 	}
-	n, err := c.socket.Write(b)
+	n, err := writeSpliced(c.socket, b, splices)
 	if k.writes.Add(1); k.clogged.Load() {
 		c.reviewClog()
 	}

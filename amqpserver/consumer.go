@@ -228,9 +228,8 @@ func (ch *channel) get(r *wire.Fields) error {
 	ch.mu.Lock()
 	defer ch.unlockAndWrite()
 	properties := cs.properties(&d)
-	out := ch.room(deliveryOverhead + len(properties) + len(d.Body))
-	method := cs.describe(wire.BasicGetOK.Begin(out.b, ch.id), &d, noAck).Uint32(count32(remaining))
-	out.b = wire.AppendContent(method.End(), ch.id, properties, d.Body, ch.info.FrameMax)
+	method := wire.BasicGetOK.Begin(ch.roomForContent(properties, d.Body), ch.id)
+	ch.putContent(cs.describe(method, &d, noAck).Uint32(count32(remaining)), properties, d.Body)
 	return nil
 }
 

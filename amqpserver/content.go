@@ -57,7 +57,9 @@ func (ch *channel) assemble(f wire.Frame) error {
 		return wire.FrameError.Errorf("the body is longer than announced (%d bytes)", m.size)
 	}
 	// It grows with what has come, so that an announcement costs nothing.
-	m.body = ch.server.buffers.grow(m.body, len(f.Payload))
+	if have := m.body.size(); m.body == nil || have+len(f.Payload) > cap(m.body.b) {
+		m.body = ch.server.buffers.grow(m.body, min(max(3*have, len(f.Payload)), m.size-have))
+	}
 	m.body.b = append(m.body.b, f.Payload...)
 	if err := ch.hold(len(f.Payload)); err != nil || len(m.body.b) < m.size {
 		return err

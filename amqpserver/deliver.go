@@ -41,9 +41,8 @@ func (cs *consumer) deliver() (more bool) {
 		for i := range read {
 			d := &read[i]
 			properties := cs.properties(d)
-			out := ch.room(deliveryOverhead + len(properties) + len(d.Body))
-			method := cs.describe(wire.BasicDeliver.Begin(out.b, ch.id).Short(cs.tag), d, cs.noAck)
-			out.b = wire.AppendContent(method.End(), ch.id, properties, d.Body, ch.info.FrameMax)
+			method := wire.BasicDeliver.Begin(ch.roomForContent(properties, d.Body), ch.id).Short(cs.tag)
+			ch.putContent(cs.describe(method, d, cs.noAck), properties, d.Body)
 		}
 		if cs.limited && !cs.noAck {
 			ch.limited += len(read)

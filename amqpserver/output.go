@@ -2,6 +2,9 @@ package amqpserver
 
 import (
 	"context"
+	"io"
+	"net"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,6 +16,8 @@ const (
 	// writeSize is how much the writer gathers from sources for one write. Messages stay in their
 	// queues until then, so this bounds what a client that stops reading costs.
 	writeSize = 256 << 10
+	// spliceSize is the least that is worth a splice, rather than a copy.
+	spliceSize = 24 << 10
 	// maxReplies is how much may wait for the writer before the reader stops taking requests.
 	maxReplies = 1 << 20
 )
@@ -26,10 +31,18 @@ type source struct {
 	queued bool // guarded by output.readyMu
 }
 
+// A splice is a part of a body that the socket takes straight from the broker's memory.
+type splice struct {
+	at   int // its place in the buffer
+	data []byte
+}
+
 // output is the writing side of a connection.
 type output struct {
 	// Guarded by conn.mu.
 	buf      *buffer // what the next write sends; nil if nothing
+	splices  []splice
+	spliced  int // their bytes
 	lastSize int
 	final    bool // the writer ends once buf is written
 
@@ -77,7 +90,46 @@ func (c *conn) room(n int) *buffer {
 	return o.buf
 }
 
-func (o *output) size() int { return o.buf.size() }
+func (o *output) size() int { return o.buf.size() + o.spliced }
+
+// roomForContent is room for a method with its content, which putContent then completes.
+func (c *conn) roomForContent(properties, body []byte) []byte {
+	n := deliveryOverhead + len(properties)
+	if !c.splices(body) {
+		n += len(body)
+	}
+	return c.room(n).b
+}
+
+func (c *conn) splices(body []byte) bool { return min(len(body), c.info.FrameMax) >= spliceSize }
+
+// putContent ends a method, and adds its content. The body must never change.
+func (ch *channel) putContent(method wire.Builder, properties, body []byte) {
+	o := &ch.out
+	if !ch.splices(body) {
+		o.buf.b = wire.AppendContent(method.End(), ch.id, properties, body, ch.info.FrameMax)
+		return
+	}
+	o.buf.b = wire.AppendHeader(method.End(), ch.id, properties, len(body))
+	for part := range slices.Chunk(body, ch.info.FrameMax-wire.Overhead) {
+		o.buf.b = wire.Begin(o.buf.b, wire.FrameBody, ch.id).EndAround(len(part))
+		o.splices = append(o.splices, splice{len(o.buf.b) - 1, part})
+	}
+	o.spliced += len(body)
+}
+
+func writeSpliced(w io.Writer, b []byte, splices []splice) (int64, error) {
+	if len(splices) == 0 {
+		n, err := w.Write(b)
+		return int64(n), err
+	}
+	parts, from := make(net.Buffers, 0, 2*len(splices)+1), 0
+	for _, s := range splices {
+		parts, from = append(parts, b[from:s.at], s.data), s.at
+	}
+	parts = append(parts, b[from:])
+	return parts.WriteTo(w)
+}
 
 // send queues whole frames for the writer.
 func (c *conn) send(frames []byte) {
@@ -125,8 +177,8 @@ func (c *conn) writeLoop() {
 	for range o.wake {
 		c.mu.Lock()
 		sources = c.gather(sources)
-		buf, final := o.buf, o.final
-		o.buf, o.lastSize = nil, min(o.size(), 2*writeSize)
+		buf, splices, final := o.buf, o.splices, o.final
+		o.buf, o.splices, o.spliced, o.lastSize = nil, nil, 0, min(buf.size(), 2*writeSize)
 		if o.full.Load() {
 			o.full.Store(false)
 			signal(o.taken)
@@ -134,9 +186,9 @@ func (c *conn) writeLoop() {
 		c.mu.Unlock()
 
 		if buf != nil {
-			n, err := c.write(buf.b)
+			n, err := c.write(buf.b, splices)
 			c.server.buffers.put(buf)
-			c.sent.Add(int64(n))
+			c.sent.Add(n)
 			o.wrote.Store(true)
 			if err != nil {
 				c.fail(err)

@@ -1,7 +1,9 @@
 package amqpserver_test
 
 import (
+	"bytes"
 	"context"
+	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
 	"net"
@@ -301,4 +303,33 @@ func TestNoWaitMethodsTakeEffectInSilence(t *testing.T) {
 		require.ErrorIs(t, second(doomed.Stats(t.Context())), warren.ErrNotFound)
 		require.ErrorIs(t, second(r.Broker.DefaultVhost().Exchange("doomed")), warren.ErrNotFound)
 	})
+}
+
+func TestLargeBodiesArriveWholeAmongSmallOnes(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	serve(t, &amqpserver.Server{}, l)
+	for _, frame := range []int{8 << 10, 24 << 10, 128 << 10} {
+		conn, err := amqp.DialConfig("amqp://guest:guest@"+l.Addr().String(), amqp.Config{FrameSize: frame})
+		require.NoError(t, err)
+		ch, err := conn.Channel()
+		require.NoError(t, err)
+		require.NoError(t, second(ch.QueueDeclare("q", true, false, false, false, nil)))
+		var bodies [][]byte
+		for _, size := range []int{1 << 20, 1, 24<<10 - 1, 24 << 10, frame - 8, 2, frame - 7, 2 * (frame - 8), 3<<20 + 5} {
+			b := make([]byte, size)
+			_, _ = rand.Read(b)
+			bodies = append(bodies, b)
+			require.NoError(t, ch.Publish("", "q", false, false, amqp.Publishing{Body: b}))
+		}
+		first, _, err := ch.Get("q", true)
+		require.NoError(t, err)
+		require.True(t, bytes.Equal(bodies[0], first.Body))
+		deliveries, err := ch.Consume("q", "", true, false, false, false, nil)
+		require.NoError(t, err)
+		for _, want := range bodies[1:] {
+			require.True(t, bytes.Equal(want, (<-deliveries).Body), "%d bytes in frames of %d", len(want), frame)
+		}
+		require.NoError(t, conn.Close())
+	}
 }

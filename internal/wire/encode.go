@@ -52,8 +52,12 @@ func (b Builder) Long(s []byte) Builder { return b.Uint32(uint32(len(s))).Raw(s)
 func (b Builder) Raw(s []byte) Builder { return Builder{append(b.buf, s...), b.start} }
 
 // End completes the frame and returns the buffer.
-func (b Builder) End() []byte {
-	be.PutUint32(b.buf[b.start+3:], uint32(len(b.buf)-b.start-headSize))
+func (b Builder) End() []byte { return b.EndAround(0) }
+
+// EndAround completes a frame whose payload ends with n bytes that are sent from elsewhere. They
+// belong before the last byte of the buffer.
+func (b Builder) EndAround(n int) []byte {
+	be.PutUint32(b.buf[b.start+3:], uint32(len(b.buf)-b.start-headSize+n))
 	return append(b.buf, frameEnd)
 }
 
@@ -66,14 +70,18 @@ func AppendClose(dst []byte, channel uint16, e *Error, cause Method) []byte {
 	return method.Begin(dst, channel).Uint16(uint16(e.Code)).Short(e.Reply()).Uint32(uint32(cause)).End()
 }
 
-// AppendContent appends a content header and as many body frames as frameMax calls for.
-// properties is in wire form; empty means none.
-func AppendContent(dst []byte, channel uint16, properties, body []byte, frameMax int) []byte {
-	header := Begin(dst, FrameHeader, channel).Uint32(BasicClass << 16).Uint64(uint64(len(body)))
+// AppendHeader appends a content header. properties is in wire form; empty means none.
+func AppendHeader(dst []byte, channel uint16, properties []byte, size int) []byte {
+	header := Begin(dst, FrameHeader, channel).Uint32(BasicClass << 16).Uint64(uint64(size))
 	if len(properties) == 0 {
 		header = header.Uint16(0)
 	}
-	dst = header.Raw(properties).End()
+	return header.Raw(properties).End()
+}
+
+// AppendContent appends a content header and as many body frames as frameMax calls for.
+func AppendContent(dst []byte, channel uint16, properties, body []byte, frameMax int) []byte {
+	dst = AppendHeader(dst, channel, properties, len(body))
 	room := frameMax - Overhead
 	if len(body) > room {
 		dst = slices.Grow(dst, len(body)+(len(body)/room+1)*Overhead)
