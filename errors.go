@@ -62,7 +62,12 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %w", ErrInvalid, fmt.Errorf(format, args...))
 }
 
-func uncertain(err error) error { return fmt.Errorf("%w (%w)", err, ErrUncertain) }
+func uncertain(err error) error {
+	if err == nil || errors.Is(err, ErrUncertain) {
+		return err
+	}
+	return fmt.Errorf("%w (%w)", err, ErrUncertain)
+}
 
 // A BatchError says which messages of a batch failed. The others were published.
 type BatchError struct {

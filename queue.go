@@ -57,7 +57,7 @@ func (v *Vhost) declareQueue(ctx context.Context, s *step) (*Queue, error) {
 		case err == nil:
 			return q, nil
 		case !errors.Is(err, ErrNotFound):
-			return nil, err
+			return nil, uncertain(err) // the declaration itself stands
 		case q.replica != nil:
 			// It was on its way out, so declare it anew once it has gone.
 			if err := q.replica.drop(ctx); err != nil {

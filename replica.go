@@ -143,7 +143,7 @@ func (r *replica) delete(ctx context.Context, s *step) (int, error) {
 		return 0, err
 	}
 	if dropped := r.drop(ctx); dropped != nil {
-		return 0, dropped
+		return 0, uncertain(dropped) // a sealed group's leader finishes the job
 	}
 	if errors.Is(err, ErrNotFound) {
 		return 0, err

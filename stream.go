@@ -111,7 +111,7 @@ func (v *Vhost) declareStream(ctx context.Context, s *step) (*Stream, error) {
 	if s.Ensure && h.replica != nil {
 		_, err = h.ask(ctx, &machine.Command{Kind: machine.Touch}) // which takes the settings to its replicas
 	}
-	return h.stream, err
+	return h.stream, uncertain(err)
 }
 
 func (e *edit) declareStream(v *Vhost, s *step) (err error) {

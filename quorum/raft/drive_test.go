@@ -4,6 +4,7 @@ import (
 	"errors"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
 	"sync"
 	"testing"
 
@@ -32,6 +33,9 @@ type drive struct {
 func newDrive(t testing.TB, n *Replicator) *drive {
 	d := &drive{t: t, dir: n.config.Dir}
 	require.NoError(t, os.MkdirAll(d.dir, 0o700))
+	// A reserve with holes is much quicker to make than the real one.
+	reserve := filepath.Join(d.dir, "reserve")
+	require.NoError(t, errors.Join(os.WriteFile(reserve, nil, 0o600), os.Truncate(reserve, 20<<20)))
 	var err error
 	d.watch, err = powercut.Watch(d.dir, t.TempDir())
 	require.NoError(t, err)

@@ -1,0 +1,255 @@
+package raft
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/warren/warren"
+)
+
+// A client uses whichever node it finds, and writes down what it sees.
+type client struct {
+	trial *brokerTrial
+	rand  *rand.Rand
+}
+
+func (c *client) upTo(milliseconds int) time.Duration {
+	return time.Duration(1+c.rand.IntN(milliseconds)) * time.Millisecond
+}
+
+// call runs f with a deadline, and notes an error that neither the faults nor the given causes explain.
+func (c *client) call(f func(ctx context.Context) error, causes ...error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), c.upTo(2500))
+	defer cancel()
+	return c.expect(f(ctx), causes...)
+}
+
+func (c *client) expect(err error, causes ...error) error {
+	causes = append(causes, nil, context.DeadlineExceeded, context.Canceled, warren.ErrClosed, warren.ErrUnavailable)
+	if !slices.ContainsFunc(causes, func(cause error) bool { return errors.Is(err, cause) }) {
+		c.trial.history.report("unexpected error: %v", err)
+	}
+	return err
+}
+
+// connect waits a while, and returns a node that knows the topology, or nil once ctx has ended.
+func (c *client) connect(ctx context.Context, milliseconds int) (*warren.Broker, *warren.Exchange) {
+	for sleep(ctx, c.upTo(milliseconds)) {
+		c.trial.mu.Lock()
+		brokers := slices.Clone(c.trial.brokers)
+		c.trial.mu.Unlock()
+		if len(brokers) > 0 {
+			b := pick(c.rand, brokers)
+			if x, err := b.DefaultVhost().Exchange("all"); err == nil && len(x.Bindings()) == 3 {
+				return b, x
+			}
+		}
+	}
+	return nil, nil
+}
+
+// publish sends bursts. Those with IDs are tried again on any node, and the others only once.
+func (c *client) publish() {
+	h := &c.trial.history
+	for {
+		burst, retry := h.newBurst(1+c.rand.IntN(4), c.rand), c.rand.IntN(2) == 0
+		for len(burst) > 0 {
+			_, x := c.connect(c.trial.stormy, 400)
+			if x == nil {
+				return
+			}
+			var messages []warren.Message
+			for _, m := range burst {
+				messages = append(messages, warren.Message{OrderingKey: m.key, Body: m.body()})
+				if retry {
+					messages[len(messages)-1].ID = strconv.Itoa(m.id)
+				}
+			}
+			start, errs := h.now(), c.send(x, messages)
+			for i, m := range burst {
+				h.published(m, start, errs[i])
+			}
+			failed := slices.IndexFunc(errs, func(err error) bool { return err != nil })
+			if !retry || failed < 0 {
+				break
+			}
+			// One that is refused and sent again may come after those that were behind it.
+			if burst = burst[failed:]; slices.ContainsFunc(errs[failed+1:], mayHaveHappened) && !errors.Is(errs[failed], warren.ErrUncertain) {
+				break
+			}
+		}
+	}
+}
+
+func mayHaveHappened(err error) bool { return err == nil || errors.Is(err, warren.ErrUncertain) }
+
+func (c *client) send(x *warren.Exchange, messages []warren.Message) []error {
+	errs := make([]error, len(messages))
+	_ = c.call(func(ctx context.Context) error {
+		if c.rand.IntN(2) == 0 {
+			err := x.PublishBatch(ctx, messages)
+			if batch, ok := errors.AsType[*warren.BatchError](err); ok {
+				for _, f := range batch.Failed {
+					errs[f.Index] = f.Err
+				}
+			}
+			return err
+		}
+		confirms := make([]warren.Confirm, len(messages))
+		for i, m := range messages {
+			confirms[i], errs[i] = x.PublishAsync(ctx, m)
+		}
+		for i, confirm := range confirms {
+			if errs[i] == nil {
+				errs[i] = confirm.Wait(ctx)
+			}
+		}
+		return errors.Join(errs...)
+	})
+	return errs
+}
+
+func (c *client) consume(from string) {
+	for {
+		b, _ := c.connect(c.trial.open, 300)
+		if b == nil {
+			return
+		}
+		var consumer *warren.Consumer
+		v, since := b.DefaultVhost(), c.trial.history.now()
+		cfg := warren.ConsumerConfig{Prefetch: pick(c.rand, []int{1, 4, 0})}
+		err := c.call(func(ctx context.Context) error {
+			if q, err := v.Queue(from); err == nil {
+				consumer, err = q.Consume(ctx, cfg)
+				return err
+			}
+			s, err := v.Stream(from)
+			if err != nil {
+				return err
+			}
+			g, err := s.Group(ctx, "g")
+			if errors.Is(err, warren.ErrNotFound) {
+				return context.Canceled // This node's replica is still catching up.
+			} else if err == nil {
+				consumer, err = g.Consume(ctx, cfg)
+			}
+			return err
+		})
+		for err == nil && (c.trial.stormy.Err() != nil || c.rand.IntN(40) > 0) {
+			var d *warren.Delivery
+			if d, err = consumer.Next(c.trial.open); c.expect(err) == nil {
+				err = c.handle(v, d, since)
+			}
+		}
+		if consumer != nil {
+			_ = consumer.Close()
+		}
+	}
+}
+
+func (c *client) get() {
+	for {
+		b, _ := c.connect(c.trial.stormy, 1000)
+		if b == nil {
+			return
+		}
+		var d *warren.Delivery
+		v, since := b.DefaultVhost(), c.trial.history.now()
+		err := c.call(func(ctx context.Context) error {
+			q, err := v.Queue(workQueue)
+			if err == nil {
+				d, err = q.Get(ctx)
+			}
+			return err
+		}, warren.ErrEmpty)
+		if err == nil && c.handle(v, d, since) != nil {
+			_ = d.Nack() // It fails if the node has gone.
+		}
+	}
+}
+
+// handle settles a delivery. After an error, it may still be unsettled.
+func (c *client) handle(v *warren.Vhost, d *warren.Delivery, since int64) error {
+	h := &c.trial.history
+	arrived := h.delivered(d, since)
+	if c.trial.stormy.Err() == nil {
+		time.Sleep(c.upTo(30))
+		switch c.rand.IntN(20) {
+		case 0:
+			return c.expect(d.Nack())
+		case 1:
+			return c.expect(d.Retry(c.upTo(200), nil))
+		}
+	}
+	reject := d.Source().Name() != failedQueue && arrived.doomed()
+	h.settling(arrived)
+	if c.rand.IntN(2) == 0 {
+		if reject {
+			return c.expect(d.Reject(nil))
+		}
+		return c.expect(d.Ack())
+	}
+	// A transaction says whether the settlement took effect.
+	start, tx := h.now(), v.Begin()
+	if reject {
+		_ = tx.Reject(d, nil) // Commit returns any error.
+	} else {
+		_ = tx.Ack(d)
+	}
+	err := c.call(tx.Commit, warren.ErrSettled, warren.ErrRevoked)
+	if err == nil {
+		h.committed(arrived, start)
+	} else if errors.Is(err, warren.ErrSettled) || errors.Is(err, warren.ErrRevoked) {
+		return nil // It went to another consumer, and this one carries on.
+	}
+	return err
+}
+
+// configure uses a queue's MaxLength as a register.
+func (c *client) configure() {
+	h := &c.trial.history
+	for {
+		b, _ := c.connect(c.trial.stormy, 1200)
+		if b == nil {
+			return
+		}
+		v, start := b.DefaultVhost(), h.now()
+		if c.rand.IntN(2) == 0 {
+			h.wrote(start, c.call(func(ctx context.Context) error {
+				_, err := v.EnsureQueue(ctx, "dial", warren.QueueConfig{MaxLength: int(start)})
+				return err
+			}))
+		} else if c.call(b.Cluster().WaitForMajority) == nil {
+			value := ""
+			if q, err := v.Queue("dial"); err == nil {
+				value = fmt.Sprint(q.Config().MaxLength)
+			}
+			h.read(start, value)
+		}
+	}
+}
+
+// churn makes, uses and deletes queues, which the others' traffic must survive.
+func (c *client) churn() {
+	for {
+		b, _ := c.connect(c.trial.stormy, 2000)
+		if b == nil {
+			return
+		}
+		_ = c.call(func(ctx context.Context) error {
+			q, err := b.DefaultVhost().DeclareQueue(ctx, "scratch", warren.QueueConfig{})
+			if err == nil {
+				err = q.Publish(ctx, warren.Message{})
+			}
+			if err == nil {
+				_, err = q.Delete(ctx)
+			}
+			return err
+		}, warren.ErrNotFound, warren.ErrUnroutable)
+	}
+}

@@ -1,0 +1,234 @@
+package raft
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"path/filepath"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/internal/codec"
+	"github.com/warren/warren/internal/replicated"
+	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/quorum/internal/rig"
+)
+
+// TestBrokerFaults is TestFaults with real brokers, whose clients must account for every message.
+// It is in this package to reach the small limits and the failing drives.
+func TestBrokerFaults(t *testing.T) {
+	eachSeed(t, func(t *testing.T, seed uint64) {
+		synctest.Test(t, func(t *testing.T) {
+			r := newBrokerTrial(t, seed, nil)
+			assert.Empty(t, r.run(func() { r.rage() }))
+			t.Log(r.history.summary())
+		})
+	})
+}
+
+// A saboteur breaks Submit's promise for commands that carry published messages.
+type saboteur struct {
+	quorum.Replicator
+	count  atomic.Int64
+	betray func(submit func(command []byte), command []byte) (instead []byte)
+}
+
+func (s *saboteur) Submit(group quorum.GroupID, command []byte, done func([]byte, error)) quorum.Submission {
+	request, c := new(replicated.Request), codec.Reader(command)
+	if request.Code(c); group != quorum.Topology && len(request.Messages) > 0 && request.Offer == nil && s.count.Add(1)%4 == 0 {
+		command = s.betray(func(command []byte) { s.Replicator.Submit(group, command, nil) }, command)
+	}
+	return s.Replicator.Submit(group, command, done)
+}
+
+func TestBrokerFaultsAreNoticed(t *testing.T) {
+	nothing := new(replicated.Request).Encode()
+	for want, betray := range map[string]func(submit func([]byte), command []byte) []byte{
+		"was confirmed and lost": func(func([]byte), []byte) []byte { return nothing },
+		"took effect twice": func(submit func([]byte), command []byte) []byte {
+			submit(command)
+			return command
+		},
+		"is not linearizable": func(submit func([]byte), command []byte) []byte {
+			time.AfterFunc(400*time.Millisecond, func() { submit(command) })
+			return nothing
+		},
+	} {
+		t.Run(want, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := newBrokerTrial(t, 2, func(n *Replicator) quorum.Replicator { return &saboteur{Replicator: n, betray: betray} })
+				assert.Contains(t, fmt.Sprint(r.run(func() { time.Sleep(5 * time.Second) })), want)
+			})
+		})
+	}
+}
+
+// The exchange copies each message to the first three, whose dead letters go to the last.
+const (
+	workQueue   = "work"
+	eventStream = "events"
+	lapseQueue  = "lapse" // has no consumers, and a TTL
+	failedQueue = "failed"
+)
+
+type brokerTrial struct {
+	*nemesis
+	history history
+
+	// Publishers stop when the faults do. Consumers stay where they are, and must finish the work.
+	stormy, open context.Context
+
+	mu      sync.Mutex
+	brokers []*warren.Broker
+}
+
+func newBrokerTrial(t *testing.T, seed uint64, wrap func(*Replicator) quorum.Replicator) *brokerTrial {
+	r := &brokerTrial{nemesis: newNemesis(t, seed)}
+	r.begin(func(name string) victim {
+		n := r.Replicator(name).(*Replicator)
+		cfg := warren.Config{Replicator: n, Logger: r.log.logger(), ClockOffset: time.Duration(r.rand.IntN(300)) * time.Millisecond}
+		if wrap != nil {
+			cfg.Replicator = wrap(n)
+		}
+		var b *warren.Broker
+		var err error
+		if seed%8 == 3 { // Backlogs are paged out.
+			cfg.MemoryLimit = 128 << 10
+			b, err = warren.Open(t.Context(), filepath.Join(r.dir, name+".pages"), cfg)
+		} else {
+			b, err = warren.New(cfg)
+		}
+		require.NoError(t, err)
+		kill := func() {
+			_, _ = n.Close(), b.Close() // Some drives have failed.
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			r.brokers = slices.DeleteFunc(r.brokers, func(other *warren.Broker) bool { return other == b })
+		}
+		t.Cleanup(kill)
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.brokers = append(r.brokers, b)
+		return victim{n, b.Cluster(), b.Shutdown, kill}
+	})
+	r.declare(r.brokers[0].DefaultVhost())
+	return r
+}
+
+func (r *brokerTrial) declare(v *warren.Vhost) {
+	ctx, dead, window := r.within(rig.Patience), warren.DeadLetter{Queue: failedQueue}, warren.Deduplication{Window: time.Hour}
+	x, err := v.DeclareExchange(ctx, "all", warren.ExchangeConfig{Kind: warren.Fanout})
+	require.NoError(r.t, err)
+	bind := func(to warren.Destination, err error) {
+		require.NoError(r.t, err)
+		require.NoError(r.t, x.Bind(ctx, to, warren.Binding{}))
+	}
+	_, err = v.DeclareQueue(ctx, failedQueue, warren.QueueConfig{MaxLength: 10, MaxAttempts: warren.Unlimited})
+	require.NoError(r.t, err)
+	s, err := v.DeclareStream(ctx, eventStream, warren.StreamConfig{Partitions: 3, MaxAttempts: warren.Unlimited, DeadLetter: dead, Deduplication: window})
+	bind(s, err)
+	_, err = s.DeclareGroup(ctx, "g", warren.AtFirst())
+	require.NoError(r.t, err)
+	bind(v.DeclareQueue(ctx, lapseQueue, warren.QueueConfig{TTL: 300 * time.Millisecond, DeadLetter: dead, Deduplication: window}))
+	bind(v.DeclareQueue(ctx, workQueue, warren.QueueConfig{MaxAttempts: warren.Unlimited, DeadLetter: dead, Deduplication: window}))
+}
+
+// run returns what went wrong.
+func (r *brokerTrial) run(storm func()) []string {
+	var calm, closeDown context.CancelFunc
+	r.open, closeDown = context.WithCancel(context.Background())
+	r.stormy, calm = context.WithCancel(r.open)
+	var publishers, consumers sync.WaitGroup
+	defer consumers.Wait()
+	defer publishers.Wait()
+	defer closeDown()
+	spawn := func(wg *sync.WaitGroup, run func(*client)) {
+		c := &client{r, rand.New(rand.NewPCG(r.rand.Uint64(), 2))}
+		wg.Go(func() { run(c) })
+	}
+	for _, run := range []func(*client){(*client).publish, (*client).publish, (*client).publish, (*client).configure, (*client).configure, (*client).churn, (*client).get} {
+		spawn(&publishers, run)
+	}
+	for _, from := range []string{workQueue, workQueue, eventStream, eventStream, failedQueue, failedQueue} {
+		spawn(&consumers, func(c *client) { c.consume(from) })
+	}
+	storm()
+	calm()
+	publishers.Wait()
+	r.awaitStats("to be drained", func(s tally) bool { return s.left == 0 })
+	closeDown()
+	consumers.Wait()
+	totals := r.awaitStats("to lose its consumers", func(s tally) bool { return s.left == 0 && s.consumers == 0 })
+	r.compareTopologies()
+	return r.history.check(totals)
+}
+
+// A tally is what a queue or stream says of itself.
+type tally struct{ left, consumers, published, removed int64 }
+
+func tallyOf(ctx context.Context, v *warren.Vhost, name string) (tally, error) {
+	if stream, err := v.Stream(name); err == nil {
+		s, err := stream.Stats(ctx)
+		left := int64(s.Stuck + s.Unacked)
+		for _, g := range s.Groups {
+			left += g.Lag
+		}
+		return tally{left, int64(s.Consumers), s.Published, s.Acked + s.DeadLettered.Rejected}, err
+	}
+	q, err := v.Queue(name)
+	if err != nil {
+		return tally{}, err
+	}
+	s, err := q.Stats(ctx)
+	return tally{
+		int64(s.Ready + s.Delayed + s.Unacked + s.Stuck), int64(s.Consumers),
+		s.Published, s.Acked + s.DeadLettered.Rejected + s.DeadLettered.Expired,
+	}, err
+}
+
+// awaitStats waits until every node, which asks its own replica if it has one, gives the same good answers.
+func (r *brokerTrial) awaitStats(what string, good func(tally) bool) map[string]tally {
+	time.Sleep(time.Second)
+	ctx, totals := r.within(rig.Patience), map[string]tally{}
+	for _, name := range []string{workQueue, eventStream, lapseQueue, failedQueue} {
+		for ; ; time.Sleep(200 * time.Millisecond) {
+			var answers []tally
+			for _, b := range r.brokers {
+				s, err := tallyOf(r.within(rig.Patience), b.DefaultVhost(), name)
+				require.NoError(r.t, err)
+				answers = append(answers, s)
+			}
+			if totals[name] = answers[0]; len(slices.Compact(slices.Clone(answers))) == 1 && good(answers[0]) {
+				break
+			}
+			require.NoError(r.t, ctx.Err(), "waiting for %s %s: %+v", name, what, answers)
+		}
+	}
+	return totals
+}
+
+// compareTopologies also shows that no deletion was left half done.
+func (r *brokerTrial) compareTopologies() {
+	ctx := r.within(rig.Patience)
+	var views []string
+	for _, b := range r.brokers {
+		require.NoError(r.t, b.Cluster().WaitForMajority(ctx))
+	}
+	for _, b := range r.brokers {
+		view := ""
+		for _, q := range b.DefaultVhost().Queues() {
+			require.NoError(r.t, q.Touch(ctx))
+			view += fmt.Sprintln(q.Name(), q.Config().MaxLength, q.Placement().Members)
+		}
+		views = append(views, view)
+	}
+	assert.Len(r.t, slices.Compact(views), 1, "the nodes' topologies differ")
+}

@@ -1,0 +1,226 @@
+package raft
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/quorum/internal/rig"
+)
+
+var (
+	faultSeeds = flag.Uint64("faults.seeds", 4, "how many seeds each fault test runs")
+	firstSeed  = flag.Uint64("faults.first", 1, "the first seed that each fault test runs")
+)
+
+// eachSeed runs subtests. A seed fixes the faults, but not the order in which goroutines run.
+func eachSeed(t *testing.T, test func(t *testing.T, seed uint64)) {
+	for seed := *firstSeed; seed < *firstSeed+*faultSeeds; seed++ {
+		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) { test(t, seed) })
+	}
+}
+
+func pick[T any](random *rand.Rand, items []T) T { return items[random.IntN(len(items))] }
+
+// A nemesis mistreats a cluster's network, disks and nodes.
+type nemesis struct {
+	*world
+	t       *testing.T
+	rand    *rand.Rand
+	members []string // of the cluster, running or not
+	boot    func(name string) victim
+	running map[string]victim
+	drives  map[string]*drive
+	added   int
+}
+
+// A victim is a running node, with whatever it serves.
+type victim struct {
+	*Replicator
+	operator interface {
+		AddNode(ctx context.Context, name, address string) error
+		RemoveNode(ctx context.Context, name string) error
+	}
+	shutDown func(context.Context) error
+	kill     func()
+}
+
+func newNemesis(t *testing.T, seed uint64) *nemesis {
+	r := &nemesis{t: t, rand: rand.New(rand.NewPCG(seed, 1)), running: map[string]victim{}, drives: map[string]*drive{}}
+	r.members = []string{"a", "b", "c", "d", "e"}[:3+2*bit(seed%4 == 0)]
+	r.world = newWorld(t, slices.Clone(r.members)...)
+	r.Network = NewNetwork(seed)
+	r.adjust = func(n *Replicator) { n.limits, r.drives[n.config.Node] = tinyLimits, newDrive(t, n) }
+	return r
+}
+
+// begin starts the founders.
+func (r *nemesis) begin(boot func(name string) victim) {
+	r.boot = boot
+	r.repair()
+}
+
+// rage deals out faults, and then repairs everything.
+func (r *nemesis) rage(others ...func()) {
+	faults := append(others,
+		r.partition, r.partition, r.cutOneWay, r.mistreatPackets, r.mistreatPackets, r.Heal, r.Heal, r.Heal,
+		r.crash, r.crash, r.shutDown, r.breakDisk, r.cutPower, r.cutPower, r.restart, r.restart, r.restart, r.restart, r.restart,
+		r.moveGroup, r.moveGroup, r.changeNodes,
+	)
+	for range 30 {
+		pick(r.rand, faults)()
+		time.Sleep(time.Duration(r.rand.ExpFloat64() * float64(400*time.Millisecond)))
+	}
+	r.repair()
+}
+
+func (r *nemesis) within(d time.Duration) context.Context {
+	ctx, cancel := context.WithTimeout(context.Background(), d)
+	r.t.Cleanup(cancel)
+	return ctx
+}
+
+func (r *nemesis) briefly() context.Context {
+	return r.within(time.Duration(r.rand.IntN(1500)) * time.Millisecond)
+}
+
+func (r *nemesis) someMembers() []string {
+	names := slices.Clone(r.members)
+	r.rand.Shuffle(len(names), func(i, j int) { names[i], names[j] = names[j], names[i] })
+	return names[:1+r.rand.IntN(len(names))]
+}
+
+func (r *nemesis) membersBut(names ...string) []string {
+	return slices.DeleteFunc(slices.Clone(r.members), func(name string) bool { return slices.Contains(names, name) })
+}
+
+func (r *nemesis) partition() {
+	side := r.someMembers()
+	r.Heal()
+	r.Partition(side, r.membersBut(side...))
+}
+
+func (r *nemesis) cutOneWay() {
+	from := pick(r.rand, r.members)
+	for _, to := range r.someMembers() {
+		r.Cut(from, to)
+	}
+}
+
+func (r *nemesis) mistreatPackets() {
+	r.SetFaults(Faults{
+		Drop:   pick(r.rand, []float64{0, 0.02, 0.1, 0.25}),
+		Repeat: pick(r.rand, []float64{0, 0.05, 0.3}),
+		Delay:  time.Duration(pick(r.rand, []int{0, 2, 20, 150})) * time.Millisecond,
+	})
+}
+
+func (r *nemesis) withNode(f func(name string, n victim)) {
+	name := pick(r.rand, r.members)
+	if n, ok := r.running[name]; ok {
+		f(name, n)
+	}
+}
+
+func (r *nemesis) crash() { r.withNode(func(name string, _ victim) { r.stop(name) }) }
+
+func (r *nemesis) shutDown() {
+	r.withNode(func(name string, n victim) {
+		_ = n.shutDown(r.briefly()) // The hand-over may be cut short.
+		r.stop(name)
+	})
+}
+
+func (r *nemesis) stop(name string) {
+	r.running[name].kill()
+	delete(r.running, name)
+	r.drives[name].unplug()
+}
+
+func (r *nemesis) breakDisk() { r.drives[pick(r.rand, r.members)].failAfter(1+r.rand.IntN(20), nil) }
+
+// cutPower may strike every node at nearly the same moment.
+func (r *nemesis) cutPower() {
+	for _, name := range r.someMembers() {
+		r.drives[name].failAfter(1+r.rand.IntN(20), rand.New(rand.NewPCG(r.rand.Uint64(), 3)))
+	}
+}
+
+func (r *nemesis) restart() { r.revive(r.someMembers()) }
+
+func (r *nemesis) revive(names []string) {
+	for _, name := range names {
+		if _, up := r.running[name]; up {
+			if !r.drives[name].disarm() {
+				continue
+			}
+			r.stop(name)
+		}
+		r.running[name] = r.boot(name)
+	}
+}
+
+// groupIDs leaves out Topology.
+func (n victim) groupIDs() []quorum.GroupID {
+	n.groupsMu.RLock()
+	defer n.groupsMu.RUnlock()
+	return slices.Sorted(maps.Keys(n.groups))[1:]
+}
+
+func (r *nemesis) moveGroup() {
+	r.withNode(func(_ string, n victim) {
+		ctx, members, choice := r.briefly(), r.someMembers(), r.rand.Uint64()
+		if groups := n.groupIDs(); len(groups) > 0 {
+			_ = n.SetMembers(ctx, groups[choice%uint64(len(groups))], members) // It may go on later.
+		}
+	})
+}
+
+func (r *nemesis) repair() {
+	r.Heal()
+	r.SetFaults(Faults{})
+	r.revive(r.members)
+	for _, n := range r.running {
+		require.NoError(r.t, n.Barrier(r.within(rig.Patience)))
+	}
+}
+
+// changeNodes adds, removes or replaces a node of a whole cluster, on a poor network.
+func (r *nemesis) changeNodes() {
+	r.repair()
+	name := pick(r.rand, r.members)
+	rest := r.membersBut(name)
+	n, ctx := r.running[pick(r.rand, rest)], r.within(rig.Patience)
+	poor := Faults{Drop: 0.02, Repeat: 0.05, Delay: 10 * time.Millisecond}
+	switch choice := r.rand.IntN(3); {
+	case choice == 0 && len(r.members) < 5:
+		r.added++
+		name = fmt.Sprint("n", r.added)
+		r.members = append(r.members, name)
+	case choice == 1 && len(r.members) > 3:
+		r.SetFaults(poor)
+		require.NoError(r.t, n.operator.RemoveNode(ctx, name))
+		r.stop(name)
+		r.members = rest
+		return
+	default: // Only a group with a majority elsewhere survives the loss of a disk.
+		for _, group := range n.groupIDs() {
+			if err := n.SetMembers(ctx, group, append([]string{name}, rest[:2]...)); err != nil {
+				require.ErrorIs(r.t, err, quorum.ErrNoGroup)
+			}
+		}
+		r.stop(name)
+		r.Wipe(name)
+	}
+	r.SetFaults(poor)
+	r.running[name] = r.boot(name)
+	require.NoError(r.t, n.operator.AddNode(ctx, name, name))
+}
