@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"testing"
@@ -18,7 +19,7 @@ func TestClusterWithNodesGoingDown(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		network, peers := raft.NewNetwork(1), map[string]string{"a": "a", "b": "b", "c": "c"}
 		node := func(name string) *fixture {
-			return over(t, must(warren.New(warren.Config{Replicator: must(raft.New(raft.Config{Node: name, Peers: peers, Network: network, Dir: t.TempDir()}))})))
+			return over(t, must(warren.Open(t.Context(), t.TempDir(), warren.Config{Replicator: must(raft.New(raft.Config{Node: name, Peers: peers, Network: network}))})))
 		}
 		a := node("a")
 		a.expect(http.StatusServiceUnavailable, "GET /api/health/checks/alarms")
@@ -46,7 +47,9 @@ func TestClusterWithNodesGoingDown(t *testing.T) {
 		promptly := func(line string) string {
 			t.Helper()
 			for _, q := range a.v.Queues() {
-				_, _ = q.PublishAsync(a.ctx, warren.Message{})
+				ctx, cancel := context.WithTimeout(a.ctx, time.Millisecond) // a node in a minority would wait
+				_, _ = q.PublishAsync(ctx, warren.Message{})
+				cancel()
 			}
 			begin := time.Now()
 			body := a.expect(http.StatusOK, line)

@@ -10,9 +10,10 @@ import (
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/definitions"
+	"github.com/warren/warren/internal/xargs"
 )
 
-func (r *request) definitionOptions() definitions.Config {
+func (r *request) definitionsConfig() definitions.Config {
 	if r.vhost != nil {
 		return definitions.Config{Vhost: r.vhost.Name()}
 	}
@@ -20,7 +21,7 @@ func (r *request) definitionOptions() definitions.Config {
 }
 
 func (r *request) exportDefinitions() (any, error) {
-	data, _, err := definitions.Export(r.broker, r.definitionOptions())
+	data, _, err := definitions.Export(r.broker, r.definitionsConfig())
 	return json.RawMessage(data), err
 }
 
@@ -46,7 +47,7 @@ func (r *request) load(data []byte) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	notes, err := f.Load(r.Context(), r.broker, r.definitionOptions())
+	notes, err := f.Load(r.Context(), r.broker, r.definitionsConfig())
 	return each(notes, definitions.Note.String), err
 }
 
@@ -68,6 +69,14 @@ func (r *request) loadEntry(section string, identity object) error {
 		r.w.Header().Add("Warren-Note", strings.Trim(fmt.Sprintf("%+q", note), `"`))
 	}
 	return err
+}
+
+func policyDefinitions(v *warren.Vhost) map[string]table {
+	byName := map[string]table{}
+	for _, p := range v.Policies() {
+		byName[p.Name] = xargs.DescribePolicy(&p)
+	}
+	return byName
 }
 
 // policies are as a definitions file has them.

@@ -228,7 +228,7 @@ func (r *request) route() (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	found, err := x.Route(m)
+	found, err := x.Route(m.Message())
 	if err != nil {
 		return nil, err
 	}

@@ -1,20 +1,15 @@
 package admin
 
 import (
-	"cmp"
 	"encoding/base64"
 	"errors"
-	"fmt"
 	"maps"
 	"math"
-	"slices"
 	"strconv"
 	"time"
 	"unicode/utf8"
 
 	"github.com/warren/warren"
-	"github.com/warren/warren/access"
-	"github.com/warren/warren/internal/xargs"
 )
 
 type properties struct {
@@ -191,79 +186,4 @@ func (r *request) take(q *warren.Queue, count int, reject bool) (taken []*warren
 		err = nil
 	}
 	return taken, err
-}
-
-// readMessage reads a publish, and the exchange that it is for.
-func (r *request) readMessage(limit int64) (x *warren.Exchange, m warren.Message, err error) {
-	var body struct {
-		RoutingKey      string               `json:"routing_key"`
-		Properties      optional[properties] `json:"properties"`
-		Payload         string               `json:"payload"`
-		PayloadEncoding string               `json:"payload_encoding"`
-	}
-	x, err = r.exchange()
-	if err = cmp.Or(err, r.decode(&body, limit)); err != nil {
-		return nil, m, err
-	}
-	p := &body.Properties.value
-	m = warren.Message{
-		RoutingKey: body.RoutingKey, Body: []byte(body.Payload), Headers: p.Headers, Transient: p.DeliveryMode != persistentMode,
-		ContentType: p.ContentType, ContentEncoding: p.ContentEncoding, Priority: p.Priority, CorrelationID: p.CorrelationID,
-		ReplyTo: p.ReplyTo, ID: p.MessageID, Type: p.Type, UserID: p.UserID, AppID: p.AppID,
-	}
-	if p.Timestamp != 0 {
-		m.Timestamp = time.Unix(int64(p.Timestamp), 0)
-	}
-	if p.Expiration != "" {
-		m.TTL, err = xargs.Expiration([]byte(p.Expiration))
-		m.TTL = cmp.Or(m.TTL, warren.None)
-	}
-	switch body.PayloadEncoding {
-	case "", "string":
-	case "base64":
-		var bad error
-		if m.Body, bad = base64.StdEncoding.DecodeString(body.Payload); bad != nil {
-			err = badRequest("payload: %v", bad)
-		}
-	default:
-		err = badRequest("payload_encoding must be string or base64")
-	}
-	return x, m, cmp.Or(err, moveKeys(m.Headers, "CC", &m.CC), moveKeys(m.Headers, "BCC", &m.BCC))
-}
-
-func moveKeys(headers table, name string, to *[]string) error {
-	keys, isList := headers[name].([]any)
-	if headers[name] != nil && !isList {
-		return badRequest("the header %s must be a list of routing keys", name)
-	}
-	for _, key := range keys {
-		*to = append(*to, fmt.Sprint(key))
-	}
-	delete(headers, name)
-	return nil
-}
-
-func (r *request) publish() (any, error) {
-	// Before the body is read, since it may be large.
-	if err := r.check(need{access.Write, r.path["exchange"]}); err != nil {
-		return nil, err
-	}
-	x, m, err := r.readMessage(2*int64(r.broker.MaxMessageSize()) + maxBody)
-	if err != nil {
-		return nil, err
-	}
-	for _, key := range slices.Concat([]string{m.RoutingKey}, m.CC, m.BCC) {
-		if err := r.caller.checkKey(access.Write, x, key); err != nil {
-			return nil, err
-		}
-	}
-	if m.UserID != "" && m.UserID != r.caller.Name && !slices.Contains(r.caller.tags, access.Impersonator) {
-		return nil, badRequest("user_id property set to '%s' but authenticated user was '%s'", m.UserID, r.caller.Name)
-	}
-	// An exchange with DropUnroutable would not tell.
-	found, _ := x.Route(m)
-	if err = x.Publish(r.ctx, m); errors.Is(err, warren.ErrUnroutable) {
-		found, err = nil, nil
-	}
-	return object{"routed": len(found) > 0}, err
 }

@@ -21,6 +21,7 @@ type queueInfo struct {
 	Exclusive  bool     `json:"exclusive"`
 	Arguments  table    `json:"arguments"`
 	Policy     *string  `json:"policy"`
+	Definition table    `json:"effective_policy_definition"`
 	State      string   `json:"state"`
 	Node       string   `json:"node"`
 	Leader     string   `json:"leader"`
@@ -130,9 +131,15 @@ func describeQueue(r *reading, place place) *queueInfo {
 
 func (r *request) describeQueues(holders []holder) []*queueInfo {
 	readings, nodes := r.gauges.survey(r.broker, holders, withDeaths), viewNodes(r.broker)
-	all := make([]*queueInfo, len(readings))
+	all, definitions := make([]*queueInfo, len(readings)), map[*warren.Vhost]map[string]table{}
 	for i := range readings {
 		all[i] = describeQueue(&readings[i], nodes.place(readings[i].holder))
+		if v, policy := readings[i].Vhost(), all[i].Policy; policy != nil {
+			if definitions[v] == nil {
+				definitions[v] = policyDefinitions(v)
+			}
+			all[i].Definition = definitions[v][*policy]
+		}
 	}
 	return all
 }

@@ -47,6 +47,7 @@ func routes() (all []route) {
 	add("PUT /api/vhosts/{name}", administrator, (*r).putVhost)
 	add("DELETE /api/vhosts/{vhost}", administrator, (*r).deleteVhost)
 
+	add("GET /api/queues/detailed", anyone, (*r).listQueues)
 	for _, scope := range []string{"", "/{vhost}"} {
 		add("GET /api/queues"+scope, anyone, (*r).listQueues)
 		add("GET /api/exchanges"+scope, anyone, (*r).listExchanges)

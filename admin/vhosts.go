@@ -50,10 +50,17 @@ func (r *request) overview() (any, error) {
 }
 
 type vhostInfo struct {
-	Name             string `json:"name"`
-	DefaultQueueType string `json:"default_queue_type"`
-	Tracing          bool   `json:"tracing"`
+	Name string `json:"name"`
+	vhostMetadata
+	Metadata vhostMetadata `json:"metadata"`
+	Tracing  bool          `json:"tracing"`
 	*vhostFigures
+}
+
+type vhostMetadata struct {
+	Description      string   `json:"description"`
+	Tags             []string `json:"tags"`
+	DefaultQueueType string   `json:"default_queue_type"`
 }
 
 type vhostFigures struct {
@@ -73,7 +80,9 @@ func (r *request) describeVhosts() []vhostInfo {
 		}
 	}
 	return each(vhosts, func(v *warren.Vhost) vhostInfo {
-		info := vhostInfo{Name: v.Name(), DefaultQueueType: cmp.Or(v.Config().DefaultQueueType, xargs.Classic)}
+		cfg := v.Config()
+		metadata := vhostMetadata{cfg.Description, append([]string{}, cfg.Tags...), cmp.Or(cfg.DefaultQueueType, xargs.Classic)}
+		info := vhostInfo{Name: v.Name(), vhostMetadata: metadata, Metadata: metadata}
 		if t := totals[v]; t != nil {
 			info.vhostFigures = &vhostFigures{t.depth, t.stats()}
 		}

@@ -73,16 +73,16 @@ func (cs *consumer) properties(d *warren.RawDelivery) []byte {
 	var p field.Properties
 	_ = p.Parse(d.Properties) // checked when it was published
 	if counted {
-		setHeader(&p, "x-delivery-count", int64(d.Attempt-1))
+		xargs.SetHeader(&p, "x-delivery-count", int64(d.Attempt-1))
 	}
 	if cs.partitions > 0 {
-		setHeader(&p, xargs.OffsetKey, d.Offset)
+		xargs.SetHeader(&p, xargs.OffsetKey, d.Offset)
 	}
 	if cs.partitions > 1 {
-		setHeader(&p, xargs.PartitionKey, int64(d.Partition))
+		xargs.SetHeader(&p, xargs.PartitionKey, int64(d.Partition))
 	}
-	if _, present := field.Lookup(p.Headers, orderingKeyHeader); !present && len(d.OrderingKey) > 0 {
-		setHeader(&p, orderingKeyHeader, string(d.OrderingKey))
+	if _, present := field.Lookup(p.Headers, xargs.OrderingKeyHeader); !present && len(d.OrderingKey) > 0 {
+		xargs.SetHeader(&p, xargs.OrderingKeyHeader, string(d.OrderingKey))
 	}
 	return p.Append(nil)
 }

@@ -194,7 +194,7 @@ func (e *export) nameable(v *warren.Vhost, kind, name string) bool {
 }
 
 func (e *export) addPolicy(v *warren.Vhost, p *warren.Policy) {
-	definition := definitionOf(p)
+	definition := xargs.DescribePolicy(p)
 	applyTo, exact := applyToOf(p, definition)
 	switch {
 	case len(definition) == 0:

@@ -32,10 +32,6 @@ var scopes = map[string]warren.PolicyScope{
 	"classic_queues": classic, "quorum_queues": quorum, "streams": streams,
 }
 
-var overflows = map[string]warren.Overflow{
-	"drop-head": warren.DropOldest, "reject-publish": warren.Refuse, "reject-publish-dlx": warren.RefuseAndDeadLetter,
-}
-
 // shunnedBy has the types of queue that lack each key. In RabbitMQ they pass over a policy that has
 // such a key altogether, and follow the next that matches.
 var shunnedBy = map[string]warren.PolicyScope{
@@ -120,8 +116,8 @@ func readDefinition(o *object, p *warren.Policy) {
 			o.failf("max-age", "must be a number and one of the units Y, M, D, h, m and s")
 		}
 	}
-	if name := o.choice("overflow", slices.Sorted(maps.Keys(overflows))...); name != "" {
-		p.Overflow = new(overflows[name])
+	if name := o.choice("overflow", slices.Sorted(maps.Keys(xargs.Overflows))...); name != "" {
+		p.Overflow = new(xargs.Overflows[name])
 	}
 	p.Alternate, p.DeadLetter.Exchange = exchange("alternate-exchange"), exchange("dead-letter-exchange")
 	p.DeadLetter.EmptyRoutingKey = o.fields["dead-letter-routing-key"] == ""
@@ -143,41 +139,6 @@ func readDefinition(o *object, p *warren.Policy) {
 			o.report(key, "this key is not supported")
 		}
 	}
-}
-
-// definitionOf is the inverse of readDefinition, and also takes policies made in Go.
-func definitionOf(p *warren.Policy) map[string]any {
-	definition := map[string]any{}
-	maps.Copy(definition, p.Arguments)
-	set := func(key string, value any, wanted bool) {
-		if wanted {
-			definition[key] = value
-		}
-	}
-	exchange := func(key, name string) { set(key, xargs.ExchangeName(name), name != "") }
-	set("message-ttl", xargs.Millis(p.TTL), p.TTL != 0)
-	set("expires", xargs.Millis(p.ExpireUnused), p.ExpireUnused != 0)
-	set("max-length", int64(max(p.MaxLength, 0)), p.MaxLength != 0)
-	set("max-length-bytes", max(p.MaxBytes, 0), p.MaxBytes != 0)
-	set("delivery-limit", xargs.DeliveryLimit(p.MaxAttempts), p.MaxAttempts != 0)
-	set("max-age", xargs.FormatAge(p.MaxAge), p.MaxAge != 0)
-	if p.Overflow != nil {
-		definition["overflow"] = "reject-publish" // the nearest to Block
-		for name, overflow := range overflows {
-			set("overflow", name, overflow == *p.Overflow)
-		}
-	}
-	dead := p.DeadLetter
-	if dead.Queue != "" {
-		dead.Exchange, dead.RoutingKey = warren.DefaultExchange, dead.Queue
-	}
-	exchange("alternate-exchange", p.Alternate)
-	exchange("dead-letter-exchange", dead.Exchange)
-	set("dead-letter-routing-key", dead.RoutingKey, dead.RoutingKey != "" || dead.EmptyRoutingKey)
-	set("dead-letter-strategy", "at-least-once", p.AtLeastOnce)
-	// It is RabbitMQ's default, and classic queues would pass over a policy that spelled it out.
-	set("dead-letter-strategy", "at-most-once", dead.AtMostOnce && p.Except&classic != 0)
-	return definition
 }
 
 // applyToOf returns the apply-to with which RabbitMQ gives the definition to what p applies to,

@@ -1,0 +1,120 @@
+package admin
+
+import (
+	"cmp"
+	"encoding/base64"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/warren/warren"
+	"github.com/warren/warren/access"
+	"github.com/warren/warren/internal/field"
+	"github.com/warren/warren/internal/wire"
+	"github.com/warren/warren/internal/xargs"
+)
+
+// onWire returns the properties as an AMQP client would send them.
+func (p *properties) onWire() (w field.Properties, err error) {
+	w = field.Properties{Flags: field.HasDeliveryMode, DeliveryMode: transientMode, Priority: p.Priority, Timestamp: uint64(p.Timestamp)}
+	if p.DeliveryMode == persistentMode {
+		w.DeliveryMode = persistentMode
+	}
+	if w.Headers, err = field.AppendSorted(nil, p.Headers); err != nil {
+		return w, badRequest("headers: %v", err)
+	}
+	mark := func(flag uint16, present bool) {
+		if present {
+			w.Flags |= flag
+		}
+	}
+	text := func(flag uint16, name, value string) []byte {
+		if mark(flag, value != ""); len(value) > wire.MaxShort {
+			err = badRequest("%s is longer than %d bytes", name, wire.MaxShort)
+		}
+		return []byte(value)
+	}
+	mark(field.HasHeaders, len(p.Headers) > 0)
+	mark(field.HasPriority, p.Priority != 0)
+	mark(field.HasTimestamp, p.Timestamp != 0)
+	w.ContentType = text(field.HasContentType, "content_type", p.ContentType)
+	w.ContentEncoding = text(field.HasContentEncoding, "content_encoding", p.ContentEncoding)
+	w.CorrelationID = text(field.HasCorrelationID, "correlation_id", p.CorrelationID)
+	w.ReplyTo = text(field.HasReplyTo, "reply_to", p.ReplyTo)
+	w.Expiration = text(field.HasExpiration, "expiration", p.Expiration)
+	w.MessageID = text(field.HasMessageID, "message_id", p.MessageID)
+	w.Type = text(field.HasType, "type", p.Type)
+	w.UserID = text(field.HasUserID, "user_id", p.UserID)
+	w.AppID = text(field.HasAppID, "app_id", p.AppID)
+	if err == nil && p.Expiration != "" {
+		_, err = xargs.Expiration(w.Expiration)
+	}
+	return w, err
+}
+
+// readMessage reads a publish, and the exchange that it is for. Headers mean what they do over AMQP.
+func (r *request) readMessage(limit int64) (*warren.Exchange, *warren.RawMessage, error) {
+	var body struct {
+		RoutingKey      string               `json:"routing_key"`
+		Properties      optional[properties] `json:"properties"`
+		Payload         string               `json:"payload"`
+		PayloadEncoding string               `json:"payload_encoding"`
+	}
+	x, err := r.exchange()
+	if err = cmp.Or(err, r.decode(&body, limit)); err != nil {
+		return nil, nil, err
+	}
+	m := &warren.RawMessage{RoutingKey: body.RoutingKey, Body: []byte(body.Payload)}
+	switch body.PayloadEncoding {
+	case "", "string":
+	case "base64":
+		if m.Body, err = base64.StdEncoding.DecodeString(body.Payload); err != nil {
+			return nil, nil, badRequest("payload: %v", err)
+		}
+	default:
+		return nil, nil, badRequest("payload_encoding must be string or base64")
+	}
+	p, err := body.Properties.value.onWire()
+	if err != nil {
+		return nil, nil, err
+	}
+	_, err = xargs.ReadHeaders(m, &p, xargs.DescribeExchange("", "", x.Config()).Type == xargs.Delayed)
+	m.Properties = p.Append(nil)
+	return x, m, err
+}
+
+func (r *request) publish() (any, error) {
+	// Before the body is read, since it may be large.
+	if err := r.check(need{access.Write, r.path["exchange"]}); err != nil {
+		return nil, err
+	}
+	x, raw, err := r.readMessage(2*int64(r.broker.MaxMessageSize()) + maxBody)
+	if err != nil {
+		return nil, err
+	}
+	m := raw.Message()
+	for _, key := range slices.Concat([]string{m.RoutingKey}, m.CC, m.BCC) {
+		if err := r.caller.checkKey(access.Write, x, key); err != nil {
+			return nil, err
+		}
+	}
+	if m.UserID != "" && m.UserID != r.caller.Name && !slices.Contains(r.caller.tags, access.Impersonator) {
+		return nil, badRequest("user_id property set to '%s' but authenticated user was '%s'", m.UserID, r.caller.Name)
+	}
+	batch, outcome := r.vhost.NewRawBatch(warren.RawBatchConfig{}), make(chan error, 1)
+	if err = batch.Add(r.ctx, x, raw); err == nil {
+		batch.Flush(r.ctx, func(err error) { outcome <- err })
+		select {
+		case err = <-outcome:
+		case <-r.ctx.Done():
+			err = fmt.Errorf("%w: %w", r.ctx.Err(), warren.ErrUncertain)
+		}
+	}
+	if one, ok := errors.AsType[*warren.BatchError](err); ok {
+		err = one.Failed[0].Err
+	}
+	if errors.Is(err, warren.ErrUnroutable) {
+		return object{"routed": false}, nil
+	}
+	return object{"routed": true}, err
+}
