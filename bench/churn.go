@@ -14,7 +14,7 @@ const crowd = 64
 
 // share runs f(0) to f(n-1) in a crowd.
 func (t *trial) share(n int, f func(i int)) {
-	t.parallel(crowd, func(i int) {
+	t.parallel(min(crowd, n), func(i int) {
 		for ; i < n; i += crowd {
 			f(i)
 		}

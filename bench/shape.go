@@ -36,6 +36,7 @@ const (
 	straight   path = iota
 	pulled          // with Get
 	transacted      // it moves to a second queue in a transaction
+	resent          // it moves to the back of its queue in a transaction, which a cluster can do too
 	requeued        // requeues times
 	rejected        // into a second queue
 	expired         // into a second queue

@@ -151,7 +151,10 @@ func follow(t *trial, v *warren.Vhost, q *warren.Queue, s shape, got *tally) {
 		next = must(v.Queue(q.Name() + ".next"))
 		consume(t, next, shape{}, got)
 	}
-	for range s.consumers {
+	if s.path == resent {
+		next = q
+	}
+	t.share(s.consumers, func(int) {
 		switch s.path {
 		case straight, delayed:
 			consume(t, q, s, got)
@@ -168,23 +171,21 @@ func follow(t *trial, v *warren.Vhost, q *warren.Queue, s shape, got *tally) {
 				})
 			}
 		}
-	}
+	})
 }
 
 func followStream(t *trial, v *warren.Vhost, name string, s shape, got *tally) *warren.Stream {
 	stream := must(v.DeclareStream(t.ctx, name, warren.StreamConfig{}))
 	group := must(stream.DeclareGroup(t.ctx, "g", warren.AtFirst()))
-	for range s.consumers {
-		consume(t, group, s, got)
-	}
+	t.share(s.consumers, func(int) { consume(t, group, s, got) })
 	return stream
 }
 
 func divert(t *trial, v *warren.Vhost, d *warren.Delivery, p path, next *warren.Queue, got *tally) error {
 	switch {
-	case p == transacted:
+	case p == transacted || p == resent && d.Type == "":
 		tx := v.Begin()
-		check(tx.Publish(t.ctx, next, warren.Message{Body: d.Body}))
+		check(tx.Publish(t.ctx, next, warren.Message{Body: d.Body, Type: "moved"}))
 		check(tx.Ack(d))
 		return tx.Commit(t.ctx)
 	case p == rejected:

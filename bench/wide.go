@@ -49,13 +49,14 @@ type survey struct {
 	// With tenth, a million waiting, 10,000 consumers and 100,000 queues are the larger size, not the usual one.
 	shorter, fewer int
 	tenth          bool
+	cluster        bool // of the Go API, where a transaction keeps to one queue
 }
 
 func init() {
 	survey{suite: "wide-memory"}.inGo(ours{}, jetStream{}, "JetStream")
 	const onFile = "JetStream on file, no sync"
 	survey{suite: "wide-durable", durable: true, tenth: true}.inGo(ours{home: onDisk}, jetStream{}, onFile)
-	survey{suite: "wide-quorum", durable: true, tenth: true, shorter: 4, fewer: 20}.
+	survey{suite: "wide-quorum", durable: true, tenth: true, cluster: true, shorter: 4, fewer: 20}.
 		inGo(ours{home: inCluster}, jetStream{replicas: 3}, "JetStream, 3 replicas, no sync")
 	survey{
 		suite: "wide-stream", durable: true, tenth: true, lacks: notForStreams,
@@ -87,6 +88,12 @@ func (v survey) addFeatures() {
 			continue
 		}
 		f.pipelined, f.durable, f.consumers = true, v.durable, v.large(f.consumers)
+		if v.cluster && f.path == transacted {
+			f.path = resent
+		}
+		if v.cluster && (f.prefetch == 1 || f.path == pulled) { // each message waits for a majority
+			f.count /= 5
+		}
 		if f.count == million {
 			f.count = v.large(million)
 		}

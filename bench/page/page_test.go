@@ -57,7 +57,9 @@ func TestOperatorFindsWhatIsStuckAndMendsIt(t *testing.T) {
 	b.visit("queue?name=order-history")
 	b.see("tr", "analytics", "12")
 	b.click("td button", "2: ")
-	b.until("the group's next message", func() bool { return eval[string](b, `document.querySelector('select[aria-label=Partition]').value`) == "2" })
+	b.until("the group's next message", func() bool {
+		return eval[string](b, `document.querySelector('select[aria-label=Partition]').value`) == "2"
+	})
 	b.see("summary .key", "0 order.paid")
 
 	conn := s.dial("checkout")
