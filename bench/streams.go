@@ -3,11 +3,13 @@ package main
 import (
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/nats-io/nats.go/jetstream"
@@ -43,12 +45,7 @@ func init() {
 			{"a stream of 1 million", small.heap},
 		}},
 	)
-	keys := numbered("customer.", 100_000)
-	hot := func(m *warren.Message, i int) {
-		if m.OrderingKey = keys[0]; i%2 == 1 {
-			m.OrderingKey = keys[i%len(keys)]
-		}
-	}
+	hot := func(m *warren.Message, i int) { m.OrderingKey = customer(i % 2 * i) }
 	withID := func(m *warren.Message, i int) { m.ID = strconv.Itoa(i) }
 	window := warren.QueueConfig{Deduplication: warren.Deduplication{Window: time.Hour}}
 	for _, on := range []struct {
@@ -62,7 +59,7 @@ func init() {
 		plain := []peer{{"a plain queue", queue(warren.QueueConfig{}, func(*warren.Message, int) {})}}
 		register("streams",
 			row{name: "100,000 ordering keys" + on.name, peers: plain, ratio: 0.5, ours: queue(warren.QueueConfig{}, func(m *warren.Message, i int) {
-				m.OrderingKey = keys[i%len(keys)]
+				m.OrderingKey = customer(i)
 			})},
 			row{name: "one key has half" + on.name, peers: plain, ratio: 0.5, ours: queue(warren.QueueConfig{}, hot)},
 			row{name: "deduplication" + on.name, ratio: 0.7, ours: queue(window, withID), peers: []peer{
@@ -70,6 +67,20 @@ func init() {
 			}},
 		)
 	}
+}
+
+// customers are 100,000 keys in one string, since a slice of them would slow every row's garbage collections.
+var customers = sync.OnceValue(func() string {
+	var all []byte
+	for i := range 100_000 {
+		all = fmt.Appendf(all, "customer.%05d", i)
+	}
+	return string(all)
+})
+
+func customer(i int) string {
+	const size = len("customer.00000")
+	return customers()[i%100_000*size:][:size]
 }
 
 // labelled is a system of one queue, whose i-th message label completes.
