@@ -49,9 +49,6 @@ func (r *route) open(v *envelope.View, data []byte) {
 	}
 }
 
-// minSharedBody is the least that is left in the block it was read in. Keeping a smaller body would pin too many others.
-const minSharedBody = 512
-
 func newDelivery(h *host, from *machine.Delivery, last *route) *Delivery {
 	var v envelope.View
 	d := new(Delivery)
@@ -66,7 +63,7 @@ func (d *Delivery) label(h *host, from *machine.Delivery, v *envelope.View, r *r
 	d.host, d.tag, d.Attempt, d.Redelivered = h, from.Tag, int(from.Attempts)+1, from.Redelivered
 	d.Partition, d.Offset, d.appended = int(from.Partition), from.Offset, from.Time
 	d.Exchange, d.RoutingKey = r.exchange, r.key
-	if from.Private && len(v.Body) >= minSharedBody {
+	if from.Private && len(v.Body) > 0 {
 		d.Body, v.Body = v.Body, nil
 	}
 }

@@ -171,8 +171,8 @@ func (d *disk) blocks() backlog.Disk {
 
 type blockStore struct{ store *storage.Store }
 
-func (s blockStore) Read(at backlog.Location) ([]byte, error) {
-	block, err := s.store.Read(storage.Location{Segment: storage.SegmentID(at.Segment), Offset: at.Offset, Length: at.Length})
+func (s blockStore) Read(buf []byte, at backlog.Location) ([]byte, error) {
+	block, err := s.store.ReadInto(buf, storage.Location{Segment: storage.SegmentID(at.Segment), Offset: at.Offset, Length: at.Length})
 	if errors.Is(err, storage.ErrLost) {
 		err = backlog.ErrLost
 	}

@@ -160,6 +160,9 @@ func (w syncWork) close() {
 
 func (j *journal) sync(w syncWork) error {
 	for _, f := range w.retired {
+		if j.durable == (position{f.first, f.file.size}) && f.file.size > 0 {
+			continue
+		}
 		if err := f.file.sync(); err != nil {
 			return err
 		}

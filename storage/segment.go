@@ -194,15 +194,18 @@ func (g *segments) resize(seg *segment, size int64) {
 // on a failed store too. A block that fails its checksum gives [ErrDamaged], one
 // that [Salvage] gave up gives [ErrLost], and one whose segment has been deleted
 // or made void gives [fs.ErrNotExist].
-func (s *Store) Read(l Location) ([]byte, error) {
-	b, err := s.segments.read(l)
+func (s *Store) Read(l Location) ([]byte, error) { return s.ReadInto(nil, l) }
+
+// ReadInto is Read, but the result lies in buf if that is at least 20 bytes longer than the block.
+func (s *Store) ReadInto(buf []byte, l Location) ([]byte, error) {
+	b, err := s.segments.read(buf, l)
 	if err != nil {
 		return nil, fmt.Errorf("storage: %w", err)
 	}
 	return b, nil
 }
 
-func (g *segments) read(l Location) ([]byte, error) {
+func (g *segments) read(buf []byte, l Location) ([]byte, error) {
 	from := int64(l.Offset)
 	to := from + blockHeader + int64(l.Length)
 	g.mu.RLock()
@@ -223,7 +226,10 @@ func (g *segments) read(l Location) ([]byte, error) {
 		return refuse(err)
 	}
 	defer g.files.release(f)
-	b := make([]byte, to-from)
+	if int64(len(buf)) < to-from {
+		buf = make([]byte, to-from)
+	}
+	b := buf[:to-from]
 	switch _, err := f.os.ReadAt(b, from); {
 	case errors.Is(err, io.EOF):
 		return refuse(fmt.Errorf("the file ends early: %w", ErrDamaged))

@@ -20,8 +20,8 @@ type Location struct {
 
 // Disk stores blocks.
 type Disk interface {
-	// Read returns a block in a buffer of its own.
-	Read(Location) ([]byte, error)
+	// Read returns a block, in buf if that has room to spare, and otherwise in a buffer of its own.
+	Read(buf []byte, at Location) ([]byte, error)
 	// Write appends blocks, each given in parts, to a segment, or to a new one if it is 0.
 	Write(segment uint64, blocks [][][]byte) ([]Location, error)
 }

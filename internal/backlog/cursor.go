@@ -1,16 +1,18 @@
 package backlog
 
 import (
+	"bytes"
 	"errors"
 	"sort"
+	"sync"
 )
 
 // This file is for indexed lanes, whose entries have consecutive numbers and times that never fall.
 
 // A Cursor reads a lane at any place, and fastest in order. The zero value is ready to use.
 type Cursor struct {
-	// Private reports that the Data last read came from disk for this cursor
-	// alone. It will not be read again, so the caller may give it away.
+	// Private reports that the Data last read will not be read again, and
+	// pins few of its neighbours, so the caller may give it away.
 	Private bool
 
 	block  block  // a copy of the one being read
@@ -18,9 +20,23 @@ type Cursor struct {
 	off    int
 	seq    uint64 // of the entry at off
 
+	borrowed *scratch // holds the block, if it is crowded and came from disk
+	slab     []byte   // room for copies of the next
+
 	index   []block // of the folded block last looked into
 	indexAt Location
 }
+
+// The entries of a crowded block are copied out of it, small ones a few to a slab. That
+// lets its buffer serve again, and an entry that is kept does not pin hundreds.
+const (
+	perSlab   = 16
+	maxInSlab = 512
+)
+
+type scratch [blockSize + 64]byte
+
+var scratches = sync.Pool{New: func() any { return new(scratch) }}
 
 // A LostError says that a salvage gave up the entries up to Through.
 type LostError struct{ Through uint64 }
@@ -63,10 +79,43 @@ func (b *Backlog) Read(l *Lane, c *Cursor, seq uint64, e *Entry) error {
 			break
 		}
 	}
+	if c.borrowed != nil {
+		e.Data = c.copyOut(e.Data)
+	}
 	if c.seq = seq + 1; seq == c.block.lastSeq {
-		c.block.data, c.block.tail = nil, nil
+		c.leaveBlock()
 	}
 	return nil
+}
+
+func (c *Cursor) copyOut(data []byte) []byte {
+	n := len(data)
+	if n > maxInSlab {
+		return bytes.Clone(data)
+	}
+	if cap(c.slab) < n {
+		c.slab = make([]byte, 0, perSlab*n)
+	}
+	data = append(c.slab, data...)
+	c.slab = data[n:]
+	return data[:n:n]
+}
+
+func (c *Cursor) leaveBlock() {
+	if c.borrowed != nil {
+		scratches.Put(c.borrowed)
+	}
+	c.block.data, c.block.tail, c.borrowed, c.slab = nil, nil, nil, nil
+}
+
+func (c *Cursor) load(disk Disk, blk *block) (err error) {
+	var buf []byte
+	if blk.left.Count > 2*perSlab {
+		c.borrowed, _ = scratches.Get().(*scratch)
+		buf = c.borrowed[:]
+	}
+	blk.data, err = disk.Read(buf, blk.at)
+	return err
 }
 
 // move takes c to the first block that reaches far enough, to read seq from it, or all of it if seq is 0.
@@ -89,8 +138,9 @@ func (c *Cursor) move(disk Disk, l *Lane, seq uint64, reaches func(*block) bool)
 		return &LostError{found.firstSeq() - 1}
 	}
 	blk := *found
+	c.leaveBlock()
 	if c.Private = blk.data == nil; c.Private && err == nil {
-		blk.data, err = disk.Read(blk.at)
+		err = c.load(disk, &blk)
 	}
 	if err != nil {
 		c.block, c.origin = block{}, nil
@@ -114,6 +164,7 @@ func (b *Backlog) Find(l *Lane, time int64) uint64 {
 	}
 	var c Cursor
 	var e Entry
+	defer c.leaveBlock()
 	err := c.move(b.disk, l, 0, func(blk *block) bool { return blk.lastTime >= time })
 	if lost, ok := errors.AsType[*LostError](err); ok {
 		return lost.Through // so that a reader is told

@@ -82,7 +82,7 @@ func (b *Backlog) adoptFold(l *Lane, parts []*block, folded block) {
 
 // unfold reads the index of a folded block.
 func (b *block) unfold(disk Disk) (parts []block, _ error) {
-	index, err := disk.Read(b.at)
+	index, err := disk.Read(nil, b.at)
 	if err != nil {
 		return nil, err
 	}

@@ -190,7 +190,7 @@ func (b *Backlog) load(l *Lane, head *block) bool {
 		b.unfoldHead(l)
 		return false
 	}
-	data, err := b.disk.Read(head.at)
+	data, err := b.disk.Read(nil, head.at)
 	switch {
 	case errors.Is(err, ErrLost):
 		b.dropHead(l)
@@ -264,7 +264,7 @@ func (b *Backlog) Scan(l *Lane, visit func(*Entry) bool) error {
 // fetch reads a copy of a block back from disk. One that a salvage gave up comes back empty.
 func (b *block) fetch(disk Disk) (err error) {
 	if b.data == nil {
-		b.data, err = disk.Read(b.at)
+		b.data, err = disk.Read(nil, b.at)
 	}
 	if errors.Is(err, ErrLost) {
 		*b, err = block{}, nil

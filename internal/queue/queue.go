@@ -3,6 +3,7 @@
 package queue
 
 import (
+	"slices"
 	"time"
 
 	"github.com/warren/warren/internal/backlog"
@@ -74,19 +75,33 @@ func (q *Queue) Enqueue(now int64, m *machine.Message) {
 	case e.Due != 0 && !m.Keyed:
 		q.Backlog.PushDelayed(&e)
 		q.WakeBy(e.Due)
-	case q.readyTally().Count == 0 && e.Due == 0 && q.open() && (!m.Keyed || q.keys.claim(&e)):
+	case e.Due != 0 || !q.open() || q.anyAhead():
+		q.Backlog.Push(q.level(e.Priority).lane, &e)
+		q.WakeBy(e.Expires)
+	case !m.Keyed || q.keys.claim(&e):
 		// Straight to a consumer, which is the one way to deliver a message with a TTL of zero.
 		q.Backlog.PushLoose(&e, q.unacked.Count)
 		q.turn = (q.turn + 1) % 3
 		q.assign(q.rotation.next(), &e)
 		return
-	default:
+	case e.Expires == q.Now:
 		q.Backlog.Push(q.level(e.Priority).lane, &e)
+	default:
+		q.Backlog.Push(q.keys.laneFor(&q.Backlog, &e), &e)
+		q.turn = (q.turn + 1) % 3
 		q.WakeBy(e.Expires)
 	}
 	if q.open() || e.Expires == q.Now || q.Cfg.Overflow == machine.DropOldest && q.over(q.waiting()) {
 		q.run()
 	}
+}
+
+// anyAhead reports whether a new message would have to wait its turn. Those that wait for their keys are not in its way.
+func (q *Queue) anyAhead() bool {
+	if q.readyTally().Count == 0 {
+		return false
+	}
+	return q.returned.Count > 0 || slices.ContainsFunc(q.levels, func(l level) bool { return !l.lane.Empty() })
 }
 
 func (q *Queue) fill(e *entry, m *machine.Message) {

@@ -94,7 +94,9 @@ func (q *Queue) take(l *level, e *entry) (owner bool) {
 func (q *Queue) restore(e *entry) { q.putBack(e.Priority, backlog.Rank{Minor: e.Seq}, e) }
 
 func (q *Queue) putBack(priority uint8, rank backlog.Rank, e *entry) {
-	e.Own()
+	if q.returned.Count > 0 { // a lone one usually leaves at once, and pins only one block if it does not
+		e.Own()
+	}
 	q.level(priority).returned.Push(rank, *e)
 	q.returned.Add(e, 1)
 	q.Fx.Resident += e.Weight()

@@ -25,7 +25,7 @@ type Disk struct {
 }
 
 // Read implements backlog.Disk.
-func (d *Disk) Read(at backlog.Location) ([]byte, error) {
+func (d *Disk) Read(buf []byte, at backlog.Location) ([]byte, error) {
 	d.Reads++
 	if d.Fail != nil {
 		if err := d.Fail(at); err != nil {
@@ -36,7 +36,7 @@ func (d *Disk) Read(at backlog.Location) ([]byte, error) {
 	if uint64(at.Offset)+uint64(at.Length) > uint64(len(segment)) {
 		return nil, fs.ErrNotExist
 	}
-	return bytes.Clone(segment[at.Offset:][:at.Length]), nil
+	return append(buf[:0], segment[at.Offset:][:at.Length]...), nil
 }
 
 // Write implements backlog.Disk.
