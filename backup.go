@@ -14,11 +14,14 @@ import (
 
 // Backup writes a consistent copy of a running broker to a new or empty folder, which
 // [Open] accepts. It holds everything that was confirmed before the call. Of a broker in
-// memory it holds what a durable one would keep through a restart.
+// memory it holds what a durable one would keep through a restart. A node of a cluster refuses.
 func (b *Broker) Backup(ctx context.Context, dir string) (err error) {
-	if b.disk != nil {
+	switch {
+	case b.cluster != nil:
+		err = invalid("it is a node of a cluster; copy the folder of a stopped node instead")
+	case b.disk != nil:
 		err = b.disk.store.Backup(ctx, dir)
-	} else {
+	default:
 		err = b.backUpMemory(ctx, dir)
 	}
 	if err != nil {
@@ -63,11 +66,8 @@ func (b *Broker) captureStored() (steps []*step, captures []capture, err error) 
 	}
 	b.mu.RLock()
 	defer b.mu.RUnlock()
-	switch {
-	case b.closed.Load():
+	if b.closed.Load() {
 		return nil, nil, errBrokerClosed
-	case b.cluster != nil:
-		return nil, nil, invalid("a node in memory has nothing of its own to back up")
 	}
 	hosts = slices.DeleteFunc(b.hosts(), func(h *host) bool { return !h.stored })
 	for _, h := range hosts {

@@ -94,13 +94,17 @@ type capture struct {
 	host          *host
 	memoryIsShort bool
 	machine       machine.Machine
-	image         machine.Image // nil if there is nothing to keep
+	image         machine.Image  // nil if there is nothing to keep
+	appended      storage.Ticket // a stream's last
 }
 
 // take needs the host's lock.
 func (c *capture) take() {
 	if c.machine = c.host.machine; c.machine != nil {
 		c.image = c.machine.Capture(false, c.memoryIsShort)
+	}
+	if s := c.host.stream; s != nil {
+		c.appended = s.horizon.last().ticket
 	}
 }
 
@@ -192,6 +196,10 @@ func (c capture) adopt() (relief int64) {
 	if h.machine == c.machine {
 		c.image.Adopt()
 		h.vhost.broker.account(h) // release would skip a host that has been shut
+	}
+	if c.appended != 0 {
+		h.stream.horizon.cover(c.appended)
+		h.wakeAll()
 	}
 	return before - h.fx.Resident
 }

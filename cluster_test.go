@@ -509,3 +509,9 @@ func TestClusterRefusesASingleNodesFolder(t *testing.T) {
 		assert.Equal(t, []string{"kept"}, f.drain(f.lookup("q")))
 	})
 }
+
+func TestBackupRefusesANodeOfACluster(t *testing.T) {
+	inCluster(t, func(t *testing.T, _ *testCluster, a, _, _ *clusterNode) {
+		require.ErrorIs(t, a.b.Backup(t.Context(), t.TempDir()), warren.ErrInvalid, "the copy would open as an empty broker")
+	})
+}

@@ -129,8 +129,8 @@ func (c *commit) unlock() (ticket storage.Ticket) {
 		}
 	}
 	for _, h := range c.hosts {
-		if h.stream != nil && len(c.items) > 0 {
-			h.stream.horizon.move(ticket, c.now)
+		if h.stream != nil && h.durable && len(c.items) > 0 {
+			h.stream.horizon.move(c.broker.disk, ticket, c.now)
 		}
 		if h.fx.Log = nil; h.release() {
 			c.follow = append(c.follow, h)

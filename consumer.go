@@ -347,6 +347,9 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 	}
 	c.head = 0
 	c.buffer, err = h.fetch(c.buffer[:0], c, limit)
+	if h.stream != nil {
+		c.buffer = h.stream.awaitSync(c.buffer)
+	}
 	if c.holdBackSuspect(); len(c.buffer) == 0 {
 		if errors.Is(err, machine.ErrRewind) {
 			c.withdraw(machine.Rewind)
@@ -354,9 +357,6 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 		}
 		c.flush()
 		return false, err
-	}
-	if h.stream != nil {
-		h.stream.awaitSync(c.buffer)
 	}
 	if ahead && len(c.buffer) == c.stride {
 		c.stride = min(2*c.stride, maxStride)

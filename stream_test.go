@@ -1,6 +1,7 @@
 package warren_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
 	"strings"
@@ -256,4 +257,26 @@ func TestStreamLongerThanMemorySurvivesRestarts(t *testing.T) {
 			require.NoError(t, d.Ack())
 		}
 	})
+}
+
+func TestStreamBodiesFromDiskBelongToTheirReceiver(t *testing.T) {
+	const count = 20_000
+	f := onDisk.start(t, warren.Config{})
+	batch := make([]warren.Message, count)
+	for i := range batch {
+		batch[i].Body = bytes.Repeat([]byte{byte(i)}, 1+i%40+i/(count-500)*1000)
+	}
+	require.NoError(t, f.stream("s", warren.StreamConfig{}).PublishBatch(f.ctx, batch))
+	f.reopen()
+	for range 2 {
+		c := f.join(f.stream("s", warren.StreamConfig{}).Reader(warren.AtFirst()), warren.ConsumerConfig{AutoAck: true})
+		var kept [][]byte
+		for range count {
+			kept = append(kept, f.next(c).Body)
+		}
+		for i, body := range kept {
+			require.True(t, bytes.Equal(batch[i].Body, body), "message %d", i)
+			clear(body[:cap(body)])
+		}
+	}
 }

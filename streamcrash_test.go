@@ -2,6 +2,7 @@ package warren_test
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"maps"
@@ -10,6 +11,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -156,4 +158,29 @@ func TestStreamShowsAMessageOnlyOnceItIsSynced(t *testing.T) {
 	})
 	f.next(c)
 	assert.False(t, hold.Load(), "a power cut could still have given its offset to another")
+}
+
+func TestStreamHoldsBackWhatAFailedDiskHasNotStored(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var broken atomic.Bool
+		var cfg warren.Config
+		cfg.Storage.Fault = func(op, _ string) error {
+			if op == "sync" && broken.Load() {
+				return errors.New("broken")
+			}
+			return nil
+		}
+		f := onDisk.start(t, cfg)
+		s := f.stream("s", warren.StreamConfig{})
+		c := f.join(s.Reader(warren.AtFirst()), warren.ConsumerConfig{AutoAck: true})
+		f.publish(s, "stored", "too")
+		time.Sleep(time.Second)
+		broken.Store(true)
+		require.ErrorIs(t, s.Publish(f.ctx, warren.Message{Body: []byte("uncertain")}), warren.ErrUncertain)
+		assert.Equal(t, "stored", string(f.next(c).Body))
+		assert.Equal(t, "too", string(f.next(c).Body))
+		time.AfterFunc(time.Second, func() { broken.Store(false) })
+		assert.Equal(t, "uncertain", string(f.next(c).Body))
+		assert.False(t, broken.Load(), "a crash could still have given its offset to another")
+	})
 }

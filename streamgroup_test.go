@@ -385,3 +385,20 @@ func TestDeduplicationWindow(t *testing.T) {
 		})
 	}
 }
+
+func TestDeduplicationLetsItsOwnMessagesComeBack(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		window := warren.Deduplication{Window: time.Hour}
+		failed := f.queue("failed", warren.QueueConfig{Deduplication: window})
+		q := f.queue("q", warren.QueueConfig{Deduplication: window, DeadLetter: warren.DeadLetter{Queue: "failed"}})
+		f.send(q, warren.Message{ID: "1", Body: []byte("job")})
+		for range 2 {
+			f.reject(q, 1)
+			f.pass(time.Second)
+			n, err := failed.Redrive(f.ctx, 1)
+			require.NoError(t, err)
+			require.Equal(t, 1, n)
+		}
+		assert.Equal(t, []string{"job"}, f.drain(q))
+	})
+}

@@ -5,13 +5,11 @@ import (
 	"errors"
 	"math"
 	"slices"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/warren/warren/internal/machine"
-	"github.com/warren/warren/storage"
 )
 
 var (
@@ -149,32 +147,4 @@ func (d *Delivery) Appended() time.Time {
 // fetched behind it must then go back too, or they would overtake it.
 func (c *Consumer) rewinds() bool {
 	return c.host.stream != nil && slices.ContainsFunc(c.pending, func(s machine.Settlement) bool { return s.Outcome == machine.Nack })
-}
-
-// A horizon keeps a message from its readers until it is synced. Otherwise a crash
-// could give its offset to another, which whoever noted that offset would skip.
-type horizon struct {
-	// Of the last commit that appended; the host's lock guards them.
-	ticket storage.Ticket
-	at     int64
-
-	synced atomic.Int64 // messages that arrived before this time are on disk
-}
-
-func (z *horizon) move(ticket storage.Ticket, now int64) {
-	z.ticket, z.at = max(z.ticket, ticket), max(z.at, now)
-}
-
-func (s *Stream) awaitSync(fetched []machine.Delivery) {
-	synced := s.horizon.synced.Load()
-	if !s.durable || !slices.ContainsFunc(fetched, func(d machine.Delivery) bool { return d.Time >= synced }) {
-		return
-	}
-	s.mu.Lock()
-	ticket, at := s.horizon.ticket, s.horizon.at
-	s.mu.Unlock()
-	b := s.vhost.broker
-	// If the disk has failed, reading matters more; the checkpoint that repairs it has these messages.
-	_ = b.disk.sync(b.running, ticket)
-	s.horizon.synced.Store(at)
 }

@@ -83,6 +83,17 @@ func (s *Store) Sync(ctx context.Context, t Ticket) error {
 	return s.await(ctx, t)
 }
 
+// Synced reports, without waiting, whether Sync would return nil at once.
+func (s *Store) Synced(t Ticket) bool {
+	if s.reached(s.promised(), t) {
+		return true
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	settled, err := s.outcomeLocked(s.promised(), t)
+	return settled && err == nil
+}
+
 func (s *Store) await(ctx context.Context, t Ticket) error {
 	for !s.reached(&s.synced, t) {
 		cancelled := ctx.Err()

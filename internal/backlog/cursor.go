@@ -1,7 +1,6 @@
 package backlog
 
 import (
-	"bytes"
 	"errors"
 	"sort"
 	"sync"
@@ -27,11 +26,11 @@ type Cursor struct {
 	indexAt Location
 }
 
-// The entries of a crowded block are copied out of it, small ones a few to a slab. That
-// lets its buffer serve again, and an entry that is kept does not pin hundreds.
+// The entries of a crowded block are copied out of it, a few to a slab. That lets
+// its buffer serve again, and an entry that is kept does not pin hundreds.
 const (
-	perSlab   = 16
-	maxInSlab = 512
+	crowd   = 128
+	perSlab = 16
 )
 
 type scratch [blockSize + 64]byte
@@ -90,11 +89,8 @@ func (b *Backlog) Read(l *Lane, c *Cursor, seq uint64, e *Entry) error {
 
 func (c *Cursor) copyOut(data []byte) []byte {
 	n := len(data)
-	if n > maxInSlab {
-		return bytes.Clone(data)
-	}
 	if cap(c.slab) < n {
-		c.slab = make([]byte, 0, perSlab*n)
+		c.slab = make([]byte, 0, max(n, perSlab*min(n, blockSize/crowd)))
 	}
 	data = append(c.slab, data...)
 	c.slab = data[n:]
@@ -110,7 +106,7 @@ func (c *Cursor) leaveBlock() {
 
 func (c *Cursor) load(disk Disk, blk *block) (err error) {
 	var buf []byte
-	if blk.left.Count > 2*perSlab {
+	if blk.left.Count > crowd {
 		c.borrowed, _ = scratches.Get().(*scratch)
 		buf = c.borrowed[:]
 	}

@@ -66,7 +66,7 @@ func TestKills(t *testing.T) {
 				require.NoError(t, os.RemoveAll(copied))
 			}
 			requireBusy(t, events)
-			confirmed += len(only(events, fanned)) + len(only(events, minted))
+			confirmed += len(only(events, fanned)) + len(only(events, minted)) + len(only(events, logged))
 		})
 	}
 	t.Logf("%d kills; %d confirmed messages accounted for", *kills, confirmed)

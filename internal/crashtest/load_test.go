@@ -25,6 +25,9 @@ const (
 	acked    = 'a' // and the acknowledgement has been synced
 	minted   = 'm' // a publish to "work" was confirmed
 	finished = 'd' // a transaction that took it to "done" and "copy" was confirmed
+	logged   = 'l' // a publish to the stream "log" was confirmed
+	shown    = 'o' // its group was given the message
+	relayed  = 'k' // a transaction that took it on from "keyed" to "sorted" was confirmed
 	refused  = 'r' // a publish failed, and not with ErrUncertain
 	begun    = 'b' // a stage of a scene is about to start
 	ended    = 'e' // and was confirmed
@@ -34,6 +37,7 @@ const (
 //
 // Messages fan out to "left", which only grows, and "right", which is consumed. Tokens go round
 // "work", "brief" and "failed", by rejection, retry, expiry and redrive, until a transaction finishes them.
+// Keyed messages go from a stream through two queues; see [relay].
 type load struct {
 	broker  *warren.Broker
 	note    func(event)
@@ -44,6 +48,7 @@ type load struct {
 	right, work, brief, failed, done, dup *warren.Queue
 	scratch                               *warren.Queue
 	reader, worker                        *warren.Consumer
+	relay
 }
 
 // newLoad gives out IDs above those of all earlier rounds.
@@ -82,14 +87,16 @@ func newLoad(ctx context.Context, b *warren.Broker, round uint64, note func(even
 	if l.reader, err = l.right.Consume(ctx, warren.ConsumerConfig{Prefetch: 16}); err != nil {
 		return nil, err
 	}
-	l.worker, err = l.work.Consume(ctx, warren.ConsumerConfig{Prefetch: 8})
-	return l, err
+	if l.worker, err = l.work.Consume(ctx, warren.ConsumerConfig{Prefetch: 8}); err != nil {
+		return nil, err
+	}
+	return l, l.relay.start(ctx, v)
 }
 
 type move func(context.Context, *rand.Rand) error
 
 func (l *load) moves() []move {
-	return []move{l.fanOut, l.read, l.mint, l.handle, l.handle, l.redrive, l.playScene}
+	return []move{l.fanOut, l.read, l.mint, l.handle, l.handle, l.redrive, l.playScene, l.appendToLog, l.relayOn}
 }
 
 // tolerable reports whether a broker in good order may return err.
@@ -223,7 +230,7 @@ func (l *load) pass(ctx context.Context, d *warren.Delivery, to ...*warren.Queue
 	tx := l.broker.DefaultVhost().Begin()
 	_ = tx.Ack(d) // Commit reports these errors
 	for _, q := range to {
-		_ = tx.Publish(ctx, q, warren.Message{Body: d.Body})
+		_ = tx.Publish(ctx, q, warren.Message{Body: d.Body, OrderingKey: d.OrderingKey})
 	}
 	err := tx.Commit(ctx)
 	if err != nil && !errors.Is(err, warren.ErrUncertain) {
