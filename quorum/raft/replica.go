@@ -30,6 +30,7 @@ type replica struct {
 	lead       uint64      // a seat
 	leadership *leadership // nil unless it leads
 	election   election
+	answered   [2]uint64 // the term and index in its last answer to an append
 
 	handed       uint64 // the last entry given to the machine
 	applied      uint64
@@ -197,6 +198,9 @@ func (r *replica) send(m *pb.Message) {
 	to := r.loop.node.link.up(r.nodeOf(m.GetTo()))
 	switch m.GetType() {
 	case pb.MsgAppResp, pb.MsgHeartbeatResp:
+		if r.repeats(m) {
+			return
+		}
 		m.Commit = new(r.applied) // Raft leaves the field unused.
 	case pb.MsgSnap:
 		m.Context = m.GetSnapshot().GetData()
@@ -205,6 +209,21 @@ func (r *replica) send(m *pb.Message) {
 	if to != nil {
 		r.loop.send(to, encodeMessage(to, r.group.id, m))
 	}
+}
+
+// repeats reports whether m only answers the news of a commit, and so says what the last answer
+// said. If the leader asks a third time, it may have lost that one.
+func (r *replica) repeats(m *pb.Message) bool {
+	if m.GetType() != pb.MsgAppResp || m.GetReject() {
+		return false
+	}
+	answer := [2]uint64{m.GetTerm(), m.GetIndex()}
+	if answer == r.answered {
+		r.answered = [2]uint64{}
+		return true
+	}
+	r.answered = answer
+	return false
 }
 
 func (r *replica) store(m *pb.Message, mustSync bool) {
