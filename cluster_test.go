@@ -288,6 +288,34 @@ func TestClusterNodeThatWasAwayRoutesByPresentBindings(t *testing.T) {
 	}
 }
 
+func TestClusterPoisonMessageRunsOutOfAttempts(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+		a.publish(a.queue("q", warren.QueueConfig{MaxAttempts: 3}), "before", "poison", "after")
+		handled := map[string]bool{}
+		for crashes := 0; !handled["after"]; {
+			require.Less(t, crashes, 6)
+			consumer := c.consume(c.lookup("q"), warren.ConsumerConfig{})
+			for d := c.next(consumer); string(d.Body) != "poison"; d = c.next(consumer) {
+				handled[string(d.Body)] = true
+				if require.NoError(t, d.Ack()); handled["after"] {
+					break
+				}
+			}
+			if !handled["after"] {
+				k.isolate(c) // nothing more gets out of the process
+				c.kill()
+				k.network.Heal()
+				a.pass(2 * time.Second)
+				c, crashes = k.start("c").sync(), crashes+1
+			}
+		}
+		a.pass(time.Second)
+		dead := a.lookup("q.dead")
+		assert.Equal(t, 1, a.stats(dead).Ready)
+		assert.Equal(t, "poison", string(a.next(a.consume(dead, warren.ConsumerConfig{})).Body))
+	})
+}
+
 func TestClusterFullQueueRefusesForAll(t *testing.T) {
 	inCluster(t, func(t *testing.T, _ *testCluster, a, _, _ *clusterNode) {
 		x := a.exchange("x", warren.ExchangeConfig{Kind: warren.Fanout})

@@ -335,7 +335,7 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 		return false, nil
 	}
 	if c.head < len(c.buffer) {
-		return true, nil
+		return c.feed == nil || c.feed.started(), nil
 	}
 	b := h.vhost.broker
 	if ahead {
@@ -362,7 +362,7 @@ func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 		c.stride = min(2*c.stride, maxStride)
 	}
 	c.start(c.buffer[len(c.buffer)-1].Tag, ahead)
-	return true, nil
+	return c.feed == nil || c.feed.started(), nil
 }
 
 // start tells the machine that the deliveries up to tag are about to reach user code.
@@ -370,6 +370,11 @@ func (c *Consumer) start(tag uint64, doubt bool) {
 	h := c.host
 	cmd := c.command(machine.Settle)
 	c.fetched, cmd.Tag, cmd.Doubt = tag, tag, doubt
+	if c.feed != nil {
+		c.filledAt = h.vhost.broker.clock.Now()
+		c.feed.start(cmd)
+		return
+	}
 	ticket := h.send(cmd)
 	if c.filledAt = cmd.Now; ticket != 0 && h.rules.Load().machine.MaxAttempts != machine.Never {
 		// The attempt must count even if it kills the process. If the disk has failed, draining matters more.

@@ -23,6 +23,7 @@ type replica struct {
 	settings atomic.Pointer[replicated.Request]
 	order    sync.Mutex
 	sent     *replicated.Request
+	deferred deferred
 
 	// Guarded by the host's lock.
 	local     *localReplica // nil unless this node is a member
@@ -37,6 +38,7 @@ type replica struct {
 func newReplica(h *host, s *step) *replica {
 	r := &replica{host: h, wanted: s.replicas(), origin: replicated.Owner{Node: s.Node, Incarnation: s.Incarnation}}
 	r.cluster, r.group = h.vhost.broker.cluster, quorum.GroupID(h.id)
+	r.deferred.backstop.Fire = r.flush
 	r.noteSettings()
 	return r
 }
@@ -80,6 +82,7 @@ func (r *replica) request(request *replicated.Request, awaited bool, done func(*
 		}
 	}
 	r.order.Lock()
+	r.sendDeferred()
 	r.sendSettings()
 	s := r.submit(command, awaited, report)
 	r.order.Unlock()
@@ -89,6 +92,12 @@ func (r *replica) request(request *replicated.Request, awaited bool, done func(*
 		}
 	}
 	return s
+}
+
+// settle waits until all that this node has for the group is answered.
+func (r *replica) settle(ctx context.Context) error {
+	r.flush()
+	return r.outbound.settle(ctx)
 }
 
 // explain names the host in an error that came from its machine, or says that it has gone.

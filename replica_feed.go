@@ -5,7 +5,9 @@ import (
 	"errors"
 	"math"
 	"math/rand/v2"
+	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/replicated"
@@ -17,8 +19,10 @@ import (
 type feed struct {
 	replica  *replica
 	consumer *Consumer
-	id       uint64 // of the present subscription
-	base     uint64 // added to its tags, so that the consumer's keep rising
+	id       uint64       // of the present subscription
+	base     uint64       // added to its tags, so that the consumer's keep rising
+	told     uint64       // the last tag that has been reported as reaching user code
+	counted  *atomic.Bool // if not nil, the buffer waits until this is set
 
 	mu       sync.Mutex
 	barriers int    // commands on their way that may take deliveries back
@@ -68,7 +72,12 @@ func (f *feed) translate(cmd *machine.Command) machine.Command {
 }
 
 func (f *feed) send(cmd *machine.Command, awaited bool, done func(*replicated.Response)) *submission {
-	request := &replicated.Request{Commands: []machine.Command{f.translate(cmd)}}
+	translated, news := f.translate(cmd), len(cmd.Settlements)+int(max(cmd.Tag, f.told)-f.told)
+	f.told = max(f.told, cmd.Tag)
+	if cmd.Kind == machine.Settle && done == nil && f.replica.postpone(translated, max(news, 1), min(f.consumer.spec.Prefetch.Count, readAhead)/8) {
+		return nil
+	}
+	request := &replicated.Request{Commands: []machine.Command{translated}}
 	if cmd.Kind == machine.Settle {
 		return f.replica.request(request, awaited, done)
 	}
@@ -89,6 +98,31 @@ func (f *feed) send(cmd *machine.Command, awaited bool, done func(*replicated.Re
 		}
 		f.consumer.wake()
 	})
+}
+
+// start reports that the consumer's buffer is about to reach user code. A message that kills the
+// process does so before the group hears of that, and would never run out of attempts. It does come
+// back redelivered, so such messages wait for the group's answer.
+func (f *feed) start(cmd *machine.Command) {
+	c, limited := f.consumer, f.replica.host.rules.Load().machine.MaxAttempts != machine.Never
+	if f.counted = nil; !limited || c.cfg.Notify != nil || c.cfg.OnDemand || !slices.ContainsFunc(c.buffer, func(d machine.Delivery) bool { return d.Redelivered }) {
+		f.send(cmd, false, nil)
+		return
+	}
+	counted := new(atomic.Bool)
+	f.counted = counted
+	f.send(cmd, false, func(*replicated.Response) {
+		counted.Store(true)
+		c.wake()
+	})
+}
+
+// started reports whether the buffer may be handed over.
+func (f *feed) started() bool {
+	if f.counted != nil && f.counted.Load() {
+		f.counted, f.consumer.filledAt = nil, f.replica.cluster.broker.clock.Now()
+	}
+	return f.counted == nil
 }
 
 // ask lets go of the consumer's lock while it waits.
