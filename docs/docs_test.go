@@ -77,7 +77,7 @@ type checker struct {
 
 func newChecker(t *testing.T) *checker {
 	common := []string{
-		"context", "crypto/tls", "encoding/json", "errors", "fmt", "log", "log/slog", "net", "net/http", "os", "os/signal", "testing", "testing/synctest", "time",
+		"context", "crypto/tls", "crypto/x509", "encoding/json", "errors", "fmt", "log", "log/slog", "net", "net/http", "os", "os/signal", "testing", "testing/synctest", "time",
 		"github.com/stretchr/testify/assert", "github.com/stretchr/testify/require", "golang.org/x/sync/errgroup",
 	}
 	c := &checker{files: token.NewFileSet(), imports: `import amqp "github.com/rabbitmq/amqp091-go";`}
