@@ -145,10 +145,25 @@ func (c *client) consume(from string) {
 			if d, err = consumer.Next(c.trial.open); c.expect(err) == nil {
 				err = c.handle(v, d, since)
 			}
+			if c.trial.stormy.Err() == nil {
+				c.fidget(consumer)
+			}
 		}
 		if consumer != nil {
 			_ = consumer.Close()
 		}
+	}
+}
+
+// fidget sometimes does what takes back or changes a consumer's prefetch.
+func (c *client) fidget(consumer *warren.Consumer) {
+	switch c.rand.IntN(30) {
+	case 0:
+		_ = c.expect(consumer.Pause())
+		time.Sleep(c.upTo(300))
+		_ = c.expect(consumer.Resume())
+	case 1:
+		_ = c.expect(consumer.SetPrefetch(1 + c.rand.IntN(20)))
 	}
 }
 

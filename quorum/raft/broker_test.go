@@ -131,14 +131,14 @@ func (r *brokerTrial) declare(v *warren.Vhost) {
 		require.NoError(r.t, err)
 		require.NoError(r.t, x.Bind(ctx, to, warren.Binding{}))
 	}
-	_, err = v.DeclareQueue(ctx, failedQueue, warren.QueueConfig{MaxLength: 10, MaxAttempts: warren.Unlimited})
+	_, err = v.DeclareQueue(ctx, failedQueue, warren.QueueConfig{MaxLength: 10, MaxAttempts: warren.Unlimited, SingleActiveConsumer: r.rand.IntN(2) == 0})
 	require.NoError(r.t, err)
-	s, err := v.DeclareStream(ctx, eventStream, warren.StreamConfig{Partitions: 3, MaxAttempts: warren.Unlimited, DeadLetter: dead, Deduplication: window})
+	s, err := v.DeclareStream(ctx, eventStream, warren.StreamConfig{Partitions: 3, MaxAttempts: 1000, DeadLetter: dead, Deduplication: window})
 	bind(s, err)
 	_, err = s.DeclareGroup(ctx, "g", warren.AtFirst())
 	require.NoError(r.t, err)
 	bind(v.DeclareQueue(ctx, lapseQueue, warren.QueueConfig{TTL: 300 * time.Millisecond, DeadLetter: dead, Deduplication: window}))
-	bind(v.DeclareQueue(ctx, workQueue, warren.QueueConfig{MaxAttempts: warren.Unlimited, DeadLetter: dead, Deduplication: window}))
+	bind(v.DeclareQueue(ctx, workQueue, warren.QueueConfig{MaxAttempts: 1000, DeadLetter: dead, Deduplication: window}))
 }
 
 // run returns what went wrong.
