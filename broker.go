@@ -149,7 +149,7 @@ type BrokerStats struct {
 	Storage storage.Stats
 	// Replicator describes the folder of a replicator that has the method StorageStats() storage.Stats.
 	Replicator storage.Stats
-	// Err is why the broker cannot take messages, if it is closed or cannot write.
+	// Err is why the broker cannot take messages, if it is closed, cannot write or has left its cluster.
 	Err error
 }
 
@@ -161,6 +161,9 @@ func (b *Broker) Stats() BrokerStats {
 	}
 	if r, ok := b.cfg.Replicator.(interface{ StorageStats() storage.Stats }); ok {
 		s.Replicator = r.StorageStats()
+	}
+	if k := b.cluster; k != nil && s.Err == nil {
+		s.Err = k.fault(k.replicator.Err())
 	}
 	if b.closed.Load() {
 		s.Err = errBrokerClosed

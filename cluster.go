@@ -54,10 +54,23 @@ func (k *Cluster) WaitForMajority(ctx context.Context) error {
 // catchUp comes before routing. Declarations do not wait for a node that is out of touch,
 // and with the bindings that it last knew, it would confirm a message that missed its queues.
 func (k *Cluster) catchUp(ctx context.Context) error {
-	if k == nil || k.madeUp.Load() == k.lapses.Load() {
+	if k == nil || k.madeUp.Load() == k.lapses.Load() && !k.stranded() {
 		return nil
 	}
 	return k.WaitForMajority(ctx)
+}
+
+// stranded reports whether the topology's leader may be among the nodes that this one cannot hear.
+// It can still have a majority, when only the link between the two is broken.
+func (k *Cluster) stranded() bool {
+	if len(k.view.Load().down) == 0 {
+		return false
+	}
+	p, _ := k.replicator.Placement(quorum.Topology)
+	if p.Leader == "" {
+		k.lapses.Add(1)
+	}
+	return p.Leader == ""
 }
 
 // AddNode admits a node that has been started with no state, in place of any that had

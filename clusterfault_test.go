@@ -1,14 +1,19 @@
 package warren_test
 
 import (
+	"bytes"
 	"context"
+	"log/slog"
+	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/quorum/raft"
 )
 
 // These are the faults that seeded runs have found, each reduced to its cause.
@@ -27,5 +32,98 @@ func TestClusterChangeThatStandsIsNotReportedAsRefused(t *testing.T) {
 		assert.Equal(t, 5, q.Config().MaxLength)
 		_, err = a.v.EnsureStream(within(t, time.Second), "s", warren.StreamConfig{MaxBytes: 5})
 		assert.ErrorIs(t, err, warren.ErrUncertain)
+	})
+}
+
+func TestClusterNodeThatHearsNoTopologyDoesNotRoute(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+		x, old := a.exchange("x", warren.ExchangeConfig{Kind: warren.Fanout}), a.queue("old", warren.QueueConfig{})
+		a.bind(x, old, "")
+		require.NoError(t, old.SetReplicas(a.ctx, "b", "c"))
+		a.pass(time.Minute) // by now, a leads the topology
+		k.network.Partition([]string{"a"}, []string{"c"})
+		a.pass(5 * time.Second)
+		q := a.queue("q", warren.QueueConfig{})
+		a.bind(x, q, "")
+
+		stale, err := c.v.Exchange("x")
+		require.NoError(t, err)
+		time.AfterFunc(time.Minute, k.network.Heal)
+		c.publish(stale, "m")
+		assert.Equal(t, []string{"m"}, a.drain(q))
+	})
+}
+
+func TestClusterWarnsOfStuckDeadLettersOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var log bytes.Buffer
+		a := startCluster(t, warren.Config{Logger: slog.New(slog.NewTextHandler(&log, nil))}, 1, "a").nodes["a"]
+		c := a.consume(a.queue("failed", warren.QueueConfig{MaxLength: 1}), warren.ConsumerConfig{Prefetch: 1})
+		a.publish(a.queue("q", warren.QueueConfig{TTL: time.Second, DeadLetter: warren.DeadLetter{Queue: "failed"}}), counted(0, 30)...)
+		for range 30 {
+			a.pass(time.Second)
+			require.NoError(t, a.next(c).Ack())
+		}
+		a.kill()
+		assert.Equal(t, 1, strings.Count(log.String(), "dead letters wait"))
+	})
+}
+
+func TestClusterDeleteGetsItsAnswer(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+		for range 20 {
+			a.publish(a.queue("q", warren.QueueConfig{Type: warren.Classic}), "m")
+			k.network.SetFaults(raft.Faults{Drop: 0.2})
+			n, err := c.lookup("q").Delete(c.ctx)
+			require.NoError(t, err)
+			require.Equal(t, 1, n)
+			k.network.SetFaults(raft.Faults{})
+			a.pass(time.Second)
+		}
+	})
+}
+
+func TestClusterFinishesADeletionThatItsCallerLeft(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+		a.queue("q", warren.QueueConfig{Type: warren.Classic})
+		k.network.Cut("a", "c")
+		_, err := c.lookup("q").Delete(within(t, 100*time.Millisecond))
+		require.ErrorIs(t, err, warren.ErrUncertain)
+		a.pass(10 * time.Second)
+		assert.Empty(t, a.v.Queues())
+	})
+}
+
+func TestClusterEvictsASubscriptionThatOutlastedItsNode(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		k := startCluster(t, warren.Config{}, 1, "a", "b", "c", "d")
+		k.nodes["a"].publish(k.nodes["a"].queue("q", warren.QueueConfig{}), "m")
+		nodes := k.byRole(k.nodes["a"].lookup("q"))
+		leader, outsider := nodes[0], nodes[3]
+		require.NoError(t, outsider.lookup("q").Touch(outsider.ctx))
+		k.network.Cut(leader.name, nodes[1].name)
+		k.network.Cut(leader.name, nodes[2].name)
+		go outsider.lookup("q").Consume(outsider.ctx, warren.ConsumerConfig{}) //nolint:errcheck // its node dies
+		leader.pass(10 * time.Millisecond)
+		outsider.kill()
+		k.start(outsider.name)
+		leader.pass(500 * time.Millisecond)
+		k.network.Heal()
+		leader.pass(5 * time.Second)
+		assert.Equal(t, []string{"m"}, leader.drain(leader.lookup("q")))
+	})
+}
+
+func TestClusterNodeThatHasStoppedSaysSo(t *testing.T) {
+	inCluster(t, func(t *testing.T, _ *testCluster, a, _, c *clusterNode) {
+		q := c.queue("q", warren.QueueConfig{})
+		consumer := c.consume(q, warren.ConsumerConfig{})
+		require.NoError(t, c.b.Stats().Err)
+		require.NoError(t, a.b.Cluster().RemoveNode(a.ctx, "c"))
+		_, err := consumer.Next(c.ctx)
+		assert.ErrorIs(t, err, warren.ErrUnavailable)
+		assert.ErrorIs(t, q.Publish(c.ctx, warren.Message{}), warren.ErrUnavailable)
+		assert.ErrorIs(t, c.b.Stats().Err, warren.ErrUnavailable)
+		assert.ErrorContains(t, c.b.Stats().Err, "removed from the cluster")
 	})
 }

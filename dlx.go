@@ -90,6 +90,7 @@ type outbox struct {
 	stalled bool               // some could not leave
 	due     bool               // something has changed that may let them
 	window  int                // how many to try next, or 0 for all
+	quiet   int64              // until then, no stall is logged
 	starved map[*host]struct{} // sources that wait for room in this host
 	timer   atomic.Pointer[clock.Timer]
 }
@@ -235,7 +236,9 @@ func (c *commit) moveDeadLetters(h *host, fates []fate) {
 
 func (h *host) setStalled(stalled bool) {
 	b := h.vhost.broker
-	if stalled && !h.outbox.stalled && !b.closed.Load() {
+	// A target that is drained slowly is full again after every message.
+	if stalled && !h.outbox.stalled && !b.closed.Load() && b.clock.Now() >= h.outbox.quiet {
+		h.outbox.quiet = clock.Add(b.clock.Now(), time.Minute)
 		h.log(slog.LevelWarn, "dead letters wait for a target that is missing or full")
 	}
 	if h.outbox.stalled = stalled; !stalled {

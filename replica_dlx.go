@@ -31,6 +31,10 @@ func (r *replica) lead() {
 		}
 		h.mu.Lock()
 		sealed, probe := r.local != nil && r.local.Sealed, h.outbox.stalled
+		if sealed && r.local.Deleted() {
+			r.awaitDrop(ctx)
+			sealed = r.local != nil
+		}
 		var letters []backlog.Entry
 		if r.leading && !sealed && h.machine != nil && ctx.Err() == nil {
 			letters = h.claimDeadLetters()
@@ -44,6 +48,25 @@ func (r *replica) lead() {
 			return
 		}
 		r.forward(ctx, letters, probe)
+	}
+}
+
+// dropGrace is how long a leader leaves it to the caller of Delete to end the group. Ending it
+// sooner could take the group from a caller that has yet to hear its answer.
+const dropGrace = 5 * time.Second
+
+// awaitDrop lets go of the host's lock while it waits.
+func (r *replica) awaitDrop(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, dropGrace)
+	defer cancel()
+	for r.local != nil && ctx.Err() == nil {
+		change := r.watch(false, 0)
+		r.host.mu.Unlock()
+		select {
+		case <-change:
+		case <-ctx.Done():
+		}
+		r.host.mu.Lock()
 	}
 }
 

@@ -52,10 +52,15 @@ func (l *localReplica) Apply(command quorum.Command) ([]byte, error) {
 		h.mu.Unlock()
 		return encodeResponse(&replicated.Response{Result: machine.Result{Err: replicated.ErrSealed}}), nil
 	}
-	response := l.State.Apply(request, command.Time.UnixNano(), replicated.Owner{Node: command.Node, Incarnation: command.Incarnation})
+	from := replicated.Owner{Node: command.Node, Incarnation: command.Incarnation}
+	response := l.State.Apply(request, command.Time.UnixNano(), from)
 	h.machine = l.Machine
 	for i := range request.Commands {
 		h.noteCommand(&request.Commands[i])
+		// A subscription can outlast its node on the way here, and so miss the eviction.
+		if r := l.replica; request.Commands[i].Kind == machine.Subscribe && r.leading && r.cluster.view.Load().lost(from, evictGrace) {
+			r.cluster.broker.spawn(r.evict)
+		}
 	}
 	clear(request.Messages)
 	err := h.readError(h.fx.Err) // this replica could not do what the others did

@@ -53,6 +53,9 @@ type Replicator interface {
 	// Self describes this node. The incarnation is set before the host is first called.
 	Self() Node
 
+	// Err is nil until the node closes or stops, and then an ErrClosed that says why.
+	Err() error
+
 	// Nodes lists the cluster's nodes, this one included, sorted by name. It is
 	// empty until this node has become part of a cluster.
 	Nodes() []Node

@@ -210,7 +210,9 @@ func closing(f *fixture) {
 	p := leader.Send(1, rig.Write("doubtful"))
 	require.False(f.t, p.Finished(100*time.Millisecond))
 	withdrawn := p.Withdraw()
+	assert.NoError(f.t, leader.Err())
 	f.Stop(leader.Name)
+	assert.ErrorIs(f.t, leader.Err(), quorum.ErrClosed)
 	if !withdrawn {
 		assert.ErrorIs(f.t, p.Err, quorum.ErrClosed)
 		assert.ErrorIs(f.t, p.Err, quorum.ErrUncertain)

@@ -117,7 +117,7 @@ func (c *calls) send(to *peerView, l lane, head, body []byte) {
 }
 
 func (c *calls) call(ctx context.Context, node, service uint64, request []byte) ([]byte, error) {
-	if err := errors.Join(ctx.Err(), c.node.err()); err != nil {
+	if err := errors.Join(ctx.Err(), c.node.Err()); err != nil {
 		return nil, err
 	}
 	reply := make(chan response, 1)
@@ -135,7 +135,7 @@ func (c *calls) call(ctx context.Context, node, service uint64, request []byte) 
 	}
 	select {
 	case r := <-reply:
-		if err := c.node.err(); err != nil && r.err != nil {
+		if err := c.node.Err(); err != nil && r.err != nil {
 			return nil, err
 		}
 		return r.data, r.err
@@ -143,7 +143,7 @@ func (c *calls) call(ctx context.Context, node, service uint64, request []byte) 
 		abandon()
 		return nil, ctx.Err()
 	case <-c.node.ctx.Done():
-		return nil, c.node.err()
+		return nil, c.node.Err()
 	}
 }
 

@@ -111,7 +111,7 @@ func (n *Replicator) submitControl(command []byte, done func([]byte, error)) *su
 
 // control returns a command's index once this node has applied it.
 func (n *Replicator) control(ctx context.Context, command []byte) (uint64, error) {
-	if err := cmp.Or(n.err(), ctx.Err()); err != nil {
+	if err := cmp.Or(n.Err(), ctx.Err()); err != nil {
 		return 0, err
 	}
 	reply := make(chan response, 1)
@@ -148,7 +148,7 @@ func (n *Replicator) Barrier(ctx context.Context) error {
 			for {
 				_, err := n.calls.call(ctx, node.id, serviceBarrier, appendUints(nil, index))
 				if !errors.Is(err, quorum.ErrUnreachable) {
-					return cmp.Or(ctx.Err(), n.err())
+					return cmp.Or(ctx.Err(), n.Err())
 				}
 				if !n.isUp(node.id) { // Otherwise only a packet was lost.
 					return nil
@@ -206,22 +206,23 @@ func (n *Replicator) AddNode(ctx context.Context, name, address string) error {
 	}
 	defer n.link.invite(address)()
 	for {
-		var replaces uint64
+		var replaces, admitted uint64
 		if old := n.topology.roster.Load().find(name); old != nil {
 			// A node that has just died still seems up, so only an answer will do.
 			if _, err := n.calls.call(ctx, old.id, serviceBarrier, appendUints(nil, 0)); err == nil {
 				return n.confirmAdded(ctx, old, address)
 			}
-			replaces = old.id
+			replaces, admitted = old.id, old.disk
 		}
-		if applicant, ok := n.link.applicant(name); ok && !n.isUp(replaces) {
+		// The node that has died may itself have been an applicant a moment ago.
+		if applicant, ok := n.link.applicant(name); ok && applicant.disk != admitted && !n.isUp(replaces) {
 			if _, err := n.control(ctx, addCommand(applicant, replaces)); err != nil {
 				return err
 			}
 			return n.awaitSettled(ctx, quorum.Topology)
 		}
-		if sleep(ctx, tickInterval/10); cmp.Or(n.err(), ctx.Err()) != nil {
-			return fmt.Errorf("raft: waiting for a node named %q, with no state, at %s: %w", name, address, cmp.Or(n.err(), ctx.Err()))
+		if sleep(ctx, tickInterval/10); cmp.Or(n.Err(), ctx.Err()) != nil {
+			return fmt.Errorf("raft: waiting for a node named %q, with no state, at %s: %w", name, address, cmp.Or(n.Err(), ctx.Err()))
 		}
 	}
 }
@@ -294,7 +295,7 @@ func (n *Replicator) Status(ctx context.Context, group quorum.GroupID) (quorum.S
 			continue
 		}
 		answer, _ := n.calls.call(ctx, node, serviceStatus, appendUints(nil, uint64(group))) // Another may answer.
-		if err := cmp.Or(n.err(), ctx.Err()); err != nil {
+		if err := cmp.Or(n.Err(), ctx.Err()); err != nil {
 			return quorum.Status{}, err
 		}
 		status = decodeStatus(answer)

@@ -88,7 +88,7 @@ func query[T any](ctx context.Context, l *loop, f func() T) (value T, err error)
 	case <-ctx.Done():
 		err = ctx.Err()
 	case <-l.node.ctx.Done():
-		err = l.node.err()
+		err = l.node.Err()
 	}
 	return value, err
 }

@@ -70,11 +70,11 @@ func (r *nemesis) begin(boot func(name string) victim) {
 
 // rage deals out faults, and then repairs everything.
 func (r *nemesis) rage(others ...func()) {
-	faults := append(others,
+	faults := slices.Concat(others, []func(){
 		r.partition, r.partition, r.cutOneWay, r.mistreatPackets, r.mistreatPackets, r.Heal, r.Heal, r.Heal,
 		r.crash, r.crash, r.shutDown, r.breakDisk, r.cutPower, r.cutPower, r.restart, r.restart, r.restart, r.restart, r.restart,
 		r.moveGroup, r.moveGroup, r.changeNodes,
-	)
+	})
 	for range 30 {
 		pick(r.rand, faults)()
 		time.Sleep(time.Duration(r.rand.ExpFloat64() * float64(400*time.Millisecond)))

@@ -99,7 +99,7 @@ func (n *Replicator) Start(host quorum.Host) error {
 }
 
 func (n *Replicator) start() error {
-	if err := n.err(); err != nil {
+	if err := n.Err(); err != nil {
 		return err
 	}
 	if n.config.Dir == "" {
@@ -121,7 +121,7 @@ func (n *Replicator) start() error {
 		select {
 		case <-n.topology.replayed:
 		case <-n.ctx.Done():
-			return n.err()
+			return n.Err()
 		}
 	}
 	return n.link.start()
@@ -151,8 +151,8 @@ func randomID() uint64 {
 	return binary.LittleEndian.Uint64(b[:]) | 1
 }
 
-// err returns nil until the node stops.
-func (n *Replicator) err() error {
+// Err implements [quorum.Replicator].
+func (n *Replicator) Err() error {
 	if n.ctx.Err() == nil {
 		return nil
 	}
@@ -319,7 +319,7 @@ func (n *Replicator) Submit(group quorum.GroupID, command []byte, done func([]by
 	g, err := n.group(group)
 	switch {
 	case n.ctx.Err() != nil:
-		s.finish(nil, n.err())
+		s.finish(nil, n.Err())
 	case err != nil:
 		s.finish(nil, err)
 	case len(command) > quorum.MaxSize:

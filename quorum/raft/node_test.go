@@ -176,6 +176,21 @@ func TestAddNodeSaysWhatIsWrong(t *testing.T) {
 	})
 }
 
+func TestNodeIsReplacedTwiceInQuickSuccession(t *testing.T) {
+	inBubble(t, func(t *testing.T, w *world) {
+		c := w.start()
+		for range 2 {
+			c.Stop("c")
+			w.Wipe("c")
+			w.Cut("c", "a")
+			time.AfterFunc(tickInterval, w.Heal)
+			c.Start("c")
+			require.NoError(t, c.Node("a").AddNode(c.Context(), "c", "c"))
+			assert.True(t, formed(c.Node("c")))
+		}
+	})
+}
+
 func TestCallsRunAtMostOnceOnAPoorNetwork(t *testing.T) {
 	inBubble(t, func(t *testing.T, w *world) {
 		c := w.start()

@@ -186,7 +186,7 @@ func (t *topology) await(ctx context.Context, cond func(index uint64) bool) erro
 		case <-ctx.Done():
 			return ctx.Err()
 		case <-t.node.ctx.Done():
-			return t.node.err()
+			return t.node.Err()
 		}
 	}
 }
@@ -198,7 +198,7 @@ func (t *topology) close() {
 	t.group.worker.wait()
 	end := func(g *group) {
 		g.worker.do(func() {
-			g.outbox.close(n.err())
+			g.outbox.close(n.Err())
 			if g.machine != nil {
 				g.machine.close()
 			}
