@@ -515,6 +515,19 @@ func TestClusterReplacesANode(t *testing.T) {
 	})
 }
 
+func TestClusterDeleteIsAnsweredBeforeItsGroupGoes(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
+		k.network.SetFaults(raft.Faults{Drop: 0.1, Delay: 5 * time.Millisecond})
+		for i := range 30 {
+			q := a.queue(fmt.Sprint("q", i), warren.QueueConfig{})
+			a.publish(q, "kept")
+			count, err := q.Delete(a.ctx)
+			require.NoError(t, err)
+			require.Equal(t, 1, count)
+		}
+	})
+}
+
 func TestASingleNodeRefusesAClustersFolder(t *testing.T) {
 	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
 		a.kill()

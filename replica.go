@@ -5,6 +5,7 @@ import (
 	"errors"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/replicated"
@@ -158,6 +159,30 @@ func (r *replica) delete(ctx context.Context, s *step) (int, error) {
 		return 0, err
 	}
 	return count, nil
+}
+
+// deleterTime is how long a leader leaves a sealed group to the node that asked for its deletion.
+const deleterTime = 5 * time.Second
+
+// finishDeleting is a sealed group's leader's part. Dropping the host at once would destroy
+// the group, and with it the answer that a caller of Delete is waiting for.
+func (r *replica) finishDeleting(ctx context.Context) {
+	h := r.host
+	patience, cancel := context.WithTimeout(ctx, deleterTime)
+	defer cancel()
+	h.mu.Lock()
+	for r.local != nil && r.local.deleted && patience.Err() == nil {
+		progress := r.watch(false, 0)
+		h.mu.Unlock()
+		_ = r.cluster.broker.wait(patience, progress)
+		h.mu.Lock()
+	}
+	present := r.local != nil
+	r.following = false
+	h.mu.Unlock()
+	if present {
+		_ = r.drop(ctx) // fails only if this node is closing, and then the next leader does it
+	}
 }
 
 // drop takes the host out of the topology, unless another node has.

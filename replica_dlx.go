@@ -39,11 +39,11 @@ func (r *replica) lead() {
 		if r.leading && !sealed && h.machine != nil && ctx.Err() == nil {
 			letters = h.claimDeadLetters()
 		}
-		r.following = len(letters) > 0
+		r.following = len(letters) > 0 || sealed
 		h.mu.Unlock()
 		if len(letters) == 0 {
 			if sealed {
-				_ = r.drop(ctx) // fails only if this node is closing, and then the next leader does it
+				r.finishDeleting(ctx)
 			}
 			return
 		}

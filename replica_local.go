@@ -18,6 +18,7 @@ type localReplica struct {
 	replicated.State
 	replica *replica
 	loading bool // its machine is half restored
+	deleted bool // it was sealed by a call of Delete
 	decoded replicated.Request
 }
 
@@ -61,6 +62,7 @@ func (l *localReplica) Apply(command quorum.Command) ([]byte, error) {
 		if r := l.replica; request.Commands[i].Kind == machine.Subscribe && r.leading && r.cluster.view.Load().lost(from, evictGrace) {
 			r.cluster.broker.spawn(r.evict)
 		}
+		l.deleted = l.deleted || request.Commands[i].Kind == machine.Delete && response.Err == nil
 	}
 	clear(request.Messages)
 	err := h.readError(h.fx.Err) // this replica could not do what the others did
