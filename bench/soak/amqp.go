@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+
+	amqp "github.com/rabbitmq/amqp091-go"
+)
+
+const (
+	amqpQueue    = "amqp"
+	amqpPrefetch = 50
+)
+
+// overAMQP gives a session a connection of its own. Every other one ends with the socket cut.
+func overAMQP(f func(leave context.Context, ch *amqp.Channel) error) session {
+	cut := false
+	return func(leave context.Context, n *node) error {
+		socket, err := net.Dial("tcp", n.address)
+		if err != nil {
+			return err
+		}
+		defer socket.Close()
+		conn, err := amqp.DialConfig("amqp://guest:guest@"+n.address, amqp.Config{Dial: func(string, string) (net.Conn, error) { return socket, nil }})
+		if err != nil {
+			return err
+		}
+		ch, err := conn.Channel()
+		if err == nil {
+			err = f(leave, ch)
+		}
+		if cut = !cut; cut || err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+}
+
+func declareAMQP(ch *amqp.Channel) error {
+	_, err := ch.QueueDeclare(amqpQueue, true, false, false, false, amqp.Table{"x-queue-type": "quorum"})
+	return err
+}
+
+func (s *soak) startAMQP() {
+	l, pace := s.account(&ledger{name: amqpQueue}), pacer{start: s.start, rate: s.rate * share}
+	s.visit(&s.publishers, l.name, s.beat(), 0, overAMQP(func(leave context.Context, ch *amqp.Channel) error {
+		err := errors.Join(declareAMQP(ch), ch.Confirm(false))
+		for due := 1; err == nil && due > 0; {
+			due = pace.next(leave)
+			err = s.publishAMQP(ch, l, due)
+		}
+		return err
+	}))
+	for range 2 {
+		s.visit(&s.consumers, l.name, s.beat(), s.beat()/4, overAMQP(func(leave context.Context, ch *amqp.Channel) error {
+			return consumeAMQP(leave, ch, l)
+		}))
+	}
+}
+
+func (s *soak) publishAMQP(ch *amqp.Channel, l *ledger, count int) (err error) {
+	confirms := make([]*amqp.DeferredConfirmation, count)
+	for i := range confirms {
+		m := amqp.Publishing{Body: bodyOf(l.issue()), DeliveryMode: amqp.Persistent}
+		if confirms[i], err = ch.PublishWithDeferredConfirm("", amqpQueue, false, false, m); err != nil {
+			return err
+		}
+	}
+	for _, c := range confirms {
+		if ok, err := c.WaitContext(s.ctx); !ok {
+			return errors.Join(errors.New("a publish was not confirmed"), err)
+		}
+	}
+	return nil
+}
+
+func consumeAMQP(leave context.Context, ch *amqp.Channel, l *ledger) error {
+	if err := errors.Join(declareAMQP(ch), ch.Qos(amqpPrefetch, 0, false)); err != nil {
+		return err
+	}
+	deliveries, err := ch.Consume(amqpQueue, "", false, false, false, false, nil)
+	for err == nil {
+		var d amqp.Delivery
+		switch d, err = receive(leave, deliveries); {
+		case leave.Err() != nil:
+			return nil
+		case err != nil:
+		case numberOf(d.Body)%20 == 0 && !d.Redelivered:
+			err = d.Nack(false, true)
+		default:
+			err = errors.Join(l.arrive(d.Body, d.Redelivered), d.Ack(false))
+		}
+	}
+	return err
+}
+
+func receive(ctx context.Context, deliveries <-chan amqp.Delivery) (amqp.Delivery, error) {
+	select {
+	case d, ok := <-deliveries:
+		if !ok {
+			return d, fmt.Errorf("the broker ended a consumer: %w", amqp.ErrClosed)
+		}
+		return d, nil
+	case <-ctx.Done():
+		return amqp.Delivery{}, ctx.Err()
+	}
+}
