@@ -20,6 +20,7 @@ var knownErrors = replicated.Errors{
 	ErrNotFound, ErrInvalid, ErrTooLarge, ErrMismatch, ErrInUse, ErrNotEmpty, ErrExclusive, ErrStorage, ErrUnavailable,
 	machine.ErrNoConsumer, replicated.ErrSealed, replicated.ErrNotHeld,
 	machine.ErrNoGroup, machine.ErrPosition, machine.ErrUnsupported, machine.ErrOvertaken, machine.ErrRewind,
+	quorum.ErrNoNode,
 }
 
 func encodeResponse(r *replicated.Response) []byte {

@@ -3,6 +3,7 @@ package warren
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -35,6 +36,9 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 		}
 	}
 	r := k.changes.call(encodeChange(s)).wait(ctx)
+	if errors.Is(r.Err, quorum.ErrNoNode) && !k.allStay(slices.Concat(s.Up, s.Down)) {
+		return k.change(ctx, s) // it chose a node that had just begun to leave
+	}
 	if r.Err != nil {
 		return outcome{}, r.Err
 	}
@@ -48,6 +52,13 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 		return k.change(ctx, s) // what it declared has been deleted already
 	}
 	return out, nil
+}
+
+func (k *Cluster) allStay(names []string) bool {
+	nodes := k.Nodes()
+	return !slices.ContainsFunc(names, func(name string) bool {
+		return !slices.ContainsFunc(nodes, func(n quorum.Node) bool { return n.Name == name && !n.Leaving })
+	})
 }
 
 func encodeChange(s *step) []byte {

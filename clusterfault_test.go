@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -16,7 +17,7 @@ import (
 	"github.com/warren/warren/quorum/raft"
 )
 
-// These are the faults that seeded runs have found, each reduced to its cause.
+// These are the rarer ways in which a cluster can go wrong, each reduced to its cause.
 
 func TestClusterChangeThatStandsIsNotReportedAsRefused(t *testing.T) {
 	inCluster(t, func(t *testing.T, _ *testCluster, a, _, c *clusterNode) {
@@ -69,23 +70,10 @@ func TestClusterWarnsOfStuckDeadLettersOnce(t *testing.T) {
 	})
 }
 
-func TestClusterDeleteGetsItsAnswer(t *testing.T) {
-	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
-		for range 20 {
-			a.publish(a.queue("q", warren.QueueConfig{Type: warren.Classic}), "m")
-			k.network.SetFaults(raft.Faults{Drop: 0.2})
-			n, err := c.lookup("q").Delete(c.ctx)
-			require.NoError(t, err)
-			require.Equal(t, 1, n)
-			k.network.SetFaults(raft.Faults{})
-			a.pass(time.Second)
-		}
-	})
-}
-
 func TestClusterFinishesADeletionThatItsCallerLeft(t *testing.T) {
 	inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
 		a.queue("q", warren.QueueConfig{Type: warren.Classic})
+		require.NoError(t, c.lookup("q").Touch(c.ctx))
 		k.network.Cut("a", "c")
 		_, err := c.lookup("q").Delete(within(t, 100*time.Millisecond))
 		require.ErrorIs(t, err, warren.ErrUncertain)
@@ -125,5 +113,66 @@ func TestClusterNodeThatHasStoppedSaysSo(t *testing.T) {
 		assert.ErrorIs(t, q.Publish(c.ctx, warren.Message{}), warren.ErrUnavailable)
 		assert.ErrorIs(t, c.b.Stats().Err, warren.ErrUnavailable)
 		assert.ErrorContains(t, c.b.Stats().Err, "removed from the cluster")
+	})
+}
+
+func TestClusterQueueThatStartsAgainEmptyWorks(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, b, c *clusterNode) {
+		failed := a.queue("failed", warren.QueueConfig{})
+		c.queue("q", warren.QueueConfig{Type: warren.Classic, DeadLetter: warren.DeadLetter{Queue: "failed"}})
+		q := b.lookup("q")
+		b.publish(q, counted(0, 20)...)
+		require.NoError(t, b.get(q).Reject(nil))
+		a.pass(time.Second)
+		c.kill()
+		k.network.SetFaults(raft.Faults{Delay: 5 * time.Millisecond})
+		require.NoError(t, b.b.Cluster().RemoveNode(b.ctx, "c"))
+
+		assert.Zero(t, b.stats(q).Ready)
+		b.publish(q, "new")
+		require.NoError(t, b.get(q).Reject(nil))
+		a.pass(time.Second)
+		assert.Equal(t, []string{"0", "new"}, a.drain(failed), "its dead letters are not taken for repeats")
+	})
+}
+
+func TestClusterDeclaresWhileANodeIsRemoved(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, b, _ *clusterNode) {
+		k.network.SetFaults(raft.Faults{Delay: 20 * time.Millisecond})
+		var declaring sync.WaitGroup
+		for i, name := range counted(0, 30) {
+			declaring.Go(func() {
+				time.Sleep(time.Duration(i) * 5 * time.Millisecond)
+				_, err := b.v.DeclareQueue(b.ctx, name, warren.QueueConfig{})
+				assert.NoError(t, err)
+			})
+		}
+		assert.NoError(t, a.b.Cluster().RemoveNode(a.ctx, "c"))
+		declaring.Wait()
+	})
+}
+
+func TestClusterKeepsTheLeadersTimeThroughAFailover(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
+		a.queue("q", warren.QueueConfig{MaxPriority: 2, MaxAttempts: 2, DeadLetter: warren.DeadLetter{Queue: "failed"}})
+		nodes := k.byRole(a.lookup("q"))
+		leader, ahead := nodes[0], nodes[2]
+		ahead.b.Advance(time.Hour)
+		q := ahead.lookup("q")
+		ahead.publish(q, "retried")
+		require.NoError(t, ahead.get(q).Retry(2*time.Minute, nil))
+		ahead.send(q, warren.Message{Body: []byte("expires"), TTL: time.Minute})
+		ahead.send(q, warren.Message{Body: []byte("delayed"), Delay: 3 * time.Minute, Priority: 2})
+		ahead.pass(time.Second) // with equal logs, the next member is elected
+		leader.kill()
+
+		ahead.pass(50 * time.Second)
+		s := ahead.stats(q)
+		assert.Equal(t, []int{1, 2}, []int{s.Ready, s.Delayed})
+		ahead.pass(3 * time.Minute)
+		assert.Equal(t, "delayed", string(ahead.get(q).Body))
+		require.NoError(t, ahead.get(q).Nack())
+		ahead.pass(time.Second)
+		assert.Equal(t, []string{"expires", "retried"}, ahead.drain(ahead.lookup("failed")))
 	})
 }

@@ -24,6 +24,7 @@ type replica struct {
 	settings atomic.Pointer[replicated.Request]
 	order    sync.Mutex
 	sent     *replicated.Request
+	sentTo   uint64 // the group's generation
 	deferred deferred
 
 	// Guarded by the host's lock.
@@ -53,11 +54,21 @@ func (r *replica) noteSettings() {
 
 // sendSettings needs r.order.
 func (r *replica) sendSettings() {
-	if latest := r.settings.Load(); r.sent != latest {
-		r.sent = latest
+	if latest, to := r.settings.Load(), r.generation(); r.sent != latest || r.sentTo != to {
+		r.sent, r.sentTo = latest, to
 		r.submit(latest.Encode(), false, nil)
 	}
 }
+
+// generation grows when the group starts again empty, having lost all its members.
+func (r *replica) generation() uint64 {
+	p, _ := r.cluster.replicator.Placement(r.group) // fails only once the host has gone
+	return p.Generation
+}
+
+// A generation goes above this bit of a group's indexes, so that they keep rising, and of its
+// name as a source of dead letters, whose numbers start again.
+const generationShift = 44
 
 // configure has a leader send settings that its group lacks, since no other node may have a command to send.
 func (r *replica) configure() {

@@ -31,13 +31,10 @@ func (r *replica) lead() {
 		}
 		h.mu.Lock()
 		sealed, probe := r.local != nil && r.local.Sealed, h.outbox.stalled
-		if sealed && r.local.Deleted() {
-			r.awaitDrop(ctx)
-			sealed = r.local != nil
-		}
 		var letters []backlog.Entry
+		var source uint64
 		if r.leading && !sealed && h.machine != nil && ctx.Err() == nil {
-			letters = h.claimDeadLetters()
+			letters, source = h.claimDeadLetters(), r.local.base|h.id
 		}
 		r.following = len(letters) > 0 || sealed
 		h.mu.Unlock()
@@ -47,39 +44,20 @@ func (r *replica) lead() {
 			}
 			return
 		}
-		r.forward(ctx, letters, probe)
-	}
-}
-
-// dropGrace is how long a leader leaves it to the caller of Delete to end the group. Ending it
-// sooner could take the group from a caller that has yet to hear its answer.
-const dropGrace = 5 * time.Second
-
-// awaitDrop lets go of the host's lock while it waits.
-func (r *replica) awaitDrop(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, dropGrace)
-	defer cancel()
-	for r.local != nil && ctx.Err() == nil {
-		change := r.watch(false, 0)
-		r.host.mu.Unlock()
-		select {
-		case <-change:
-		case <-ctx.Done():
-		}
-		r.host.mu.Lock()
+		r.forward(ctx, source, letters, probe)
 	}
 }
 
 // forward sends dead letters to their targets, and removes them here once those have them.
 // After a stall it sends each target just one, to see whether there is room.
-func (r *replica) forward(ctx context.Context, letters []backlog.Entry, probe bool) {
+func (r *replica) forward(ctx context.Context, source uint64, letters []backlog.Entry, probe bool) {
 	h, b, rules := r.host, r.cluster.broker, r.host.rules.Load()
 	c := newCommit(b)
 	defer c.free()
 	b.stalled.Store(h, nil)
 	fates := c.addDeadLetters(h, rules, letters)
 	c.mode = eachQueue
-	f := c.offer(ctx, h, fates, rules.deadLetter.AtMostOnce, probe)
+	f := c.offer(ctx, source, fates, rules.deadLetter.AtMostOnce, probe)
 	<-f.done
 
 	var done []machine.Settlement
@@ -131,7 +109,7 @@ func (c *commit) awaitTarget(ctx context.Context, f *flight) {
 	}
 }
 
-func (c *commit) offer(ctx context.Context, source *host, fates []fate, atMostOnce, probe bool) *flight {
+func (c *commit) offer(ctx context.Context, source uint64, fates []fate, atMostOnce, probe bool) *flight {
 	pending, seqs := make([]uint64, len(fates)), make([]uint64, len(c.items))
 	for i, fate := range fates {
 		if pending[i] = fate.seq; fate.item >= 0 {
@@ -145,7 +123,7 @@ func (c *commit) offer(ctx context.Context, source *host, fates []fate, atMostOn
 			p.items = p.items[:1]
 		}
 		c.sendPart(ctx, f, p, func(items []int) *replicated.Offer {
-			o := &replicated.Offer{Source: source.id, Pending: pending, AtMostOnce: atMostOnce}
+			o := &replicated.Offer{Source: source, Pending: pending, AtMostOnce: atMostOnce}
 			for _, i := range items {
 				o.Seqs = append(o.Seqs, seqs[i])
 			}

@@ -20,13 +20,14 @@ type localReplica struct {
 	loading bool // its machine is half restored
 	deleted bool // it was sealed by a call of Delete
 	decoded replicated.Request
+	base    uint64 // its generation, shifted
 }
 
 func (r *replica) open() *localReplica {
 	h := r.host
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	r.local = &localReplica{replica: r}
+	r.local = &localReplica{replica: r, base: r.generation() << generationShift}
 	r.local.reset()
 	return r.local
 }
@@ -34,7 +35,7 @@ func (r *replica) open() *localReplica {
 // reset lets go of the machine.
 func (l *localReplica) reset() {
 	h := l.replica.host
-	l.State = replicated.State{New: h.newMachine, Effects: &h.fx}
+	l.State = replicated.State{New: h.newMachine, Effects: &h.fx, Index: l.base}
 	h.forget()
 	h.paused.Store(false)
 }

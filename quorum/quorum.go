@@ -162,6 +162,8 @@ type Placement struct {
 	Members []string
 	// Leader is a hint, which may be empty or out of date.
 	Leader string
+	// Generation is zero at first, and grows whenever the group starts again empty.
+	Generation uint64
 }
 
 // Status is a group as its leader sees it.

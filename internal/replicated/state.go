@@ -68,9 +68,6 @@ func (s *State) Apply(r *Request, now int64, from Owner) (out Response) {
 	return out
 }
 
-// Deleted reports whether a caller sealed the group, and not its own disuse.
-func (s *State) Deleted() bool { return s.Sealed && !s.unused }
-
 // sealIfUnused lets dead letters leave first, if they can. A consumer that comes meanwhile keeps the queue.
 func (s *State) sealIfUnused() {
 	stats := s.Machine.Stats()

@@ -239,6 +239,11 @@ func removeDeadNode(f *fixture) {
 	f.awaitVoters(1, "a", "b")
 	f.Converge(1, records, "a", "b")
 	assert.Empty(f.t, f.Node("a").Must(2, rig.Read()), "a group with no other member starts again empty")
+	for group, restarted := range map[quorum.GroupID]bool{1: false, 2: true} {
+		placed, err := f.Node("a").Placement(group)
+		require.NoError(f.t, err)
+		assert.Equal(f.t, restarted, placed.Generation > 0)
+	}
 	assert.ErrorIs(f.t, f.Start("c").Barrier(f.Context()), quorum.ErrClosed, "the node learns that it was removed")
 }
 

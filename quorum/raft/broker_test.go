@@ -219,6 +219,9 @@ func (r *brokerTrial) awaitStats(what string, good func(tally) bool) map[string]
 func (r *brokerTrial) compareTopologies() {
 	ctx := r.within(rig.Patience)
 	var views []string
+	if q, err := r.brokers[0].DefaultVhost().Queue("scratch"); err == nil && q.Touch(ctx) != nil {
+		time.Sleep(10 * time.Second) // Its leader waits a while for the caller of Delete.
+	}
 	for _, b := range r.brokers {
 		require.NoError(r.t, b.Cluster().WaitForMajority(ctx))
 	}

@@ -306,7 +306,11 @@ func (n *Replicator) Placement(group quorum.GroupID) (quorum.Placement, error) {
 	if err != nil {
 		return quorum.Placement{}, err
 	}
-	placed := quorum.Placement{Members: g.placement.Load().names}
+	p := g.placement.Load()
+	placed := quorum.Placement{Members: p.names}
+	if len(p.founders) > 0 {
+		placed.Generation = p.founders[0] - 1 // Seats are never reused.
+	}
 	if leader := n.topology.roster.Load().get(g.leader.Load()); leader != nil {
 		placed.Leader = leader.name
 	}
