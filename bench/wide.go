@@ -97,7 +97,10 @@ func (v survey) addFeatures() {
 		if f.count == million {
 			f.count = v.large(million)
 		}
-		switch f.count = max(f.count/max(v.shorter, 1), 2); {
+		if f.size < 64<<10 { // fewer large ones would only measure the first touch of memory
+			f.count /= max(v.shorter, 1)
+		}
+		switch {
 		case f.consumers > 0:
 			f.name = fmt.Sprintf("%d %s", f.consumers, f.name)
 		case f.backlog:
