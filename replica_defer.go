@@ -7,8 +7,8 @@ import (
 )
 
 // Each command costs every replica a sync, behind which the next publish would have to wait. So
-// while no message is waiting for a consumer, its receipts and acknowledgements travel with the
-// node's next command, or after quickStride. The replica's order lock guards them.
+// receipts, and acknowledgements that no message is waiting for, travel with the node's next
+// command, or after quickStride. The replica's order lock guards them.
 type deferred struct {
 	commands []machine.Command
 	weight   int // the deliveries that they concern
@@ -16,21 +16,28 @@ type deferred struct {
 }
 
 // deferrable reports whether cmd can wait without keeping a message from a consumer.
-func (r *replica) deferrable(cmd *machine.Command) bool {
+func (r *replica) deferrable(cmd *machine.Command, freesCredit bool) bool {
 	for i := range cmd.Settlements {
 		if cmd.Settlements[i].Outcome != machine.Ack {
 			return false
 		}
 	}
 	h := r.host
+	if h.queue == nil || !freesCredit {
+		return h.queue != nil
+	}
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return h.queue != nil && r.local != nil && !r.local.loading && h.machine != nil && h.machine.Stats().Ready.Count == 0
+	return r.local != nil && !r.local.loading && h.machine != nil && h.machine.Stats().Ready.Count == 0
 }
 
-// postpone takes cmd, unless what is held back would then weigh more than most.
-func (r *replica) postpone(cmd machine.Command, weight, most int) bool {
-	if weight > most || !r.deferrable(&cmd) {
+// postpone takes cmd, unless what is held back would then be much of what the consumer may hold.
+func (r *replica) postpone(cmd machine.Command, weight int, spec *machine.Spec) bool {
+	most, freesCredit := readAhead/8, len(cmd.Settlements) > 0 && !spec.Pull
+	if freesCredit {
+		most = min(most, spec.Prefetch.Count/8)
+	}
+	if weight > most || !r.deferrable(&cmd, freesCredit) {
 		return false
 	}
 	r.order.Lock()

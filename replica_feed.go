@@ -74,7 +74,7 @@ func (f *feed) translate(cmd *machine.Command) machine.Command {
 func (f *feed) send(cmd *machine.Command, awaited bool, done func(*replicated.Response)) *submission {
 	translated, news := f.translate(cmd), len(cmd.Settlements)+int(max(cmd.Tag, f.told)-f.told)
 	f.told = max(f.told, cmd.Tag)
-	if cmd.Kind == machine.Settle && done == nil && f.replica.postpone(translated, max(news, 1), min(f.consumer.spec.Prefetch.Count, readAhead)/8) {
+	if cmd.Kind == machine.Settle && done == nil && f.replica.postpone(translated, max(news, 1), &f.consumer.spec) {
 		return nil
 	}
 	request := &replicated.Request{Commands: []machine.Command{translated}}
