@@ -75,7 +75,7 @@ func (k *Cluster) sweep(node string, before uint64, temporary bool) {
 
 func (r *replica) swept(node string, before uint64, temporary bool) bool {
 	h := r.host
-	return !h.stored && r.origin.Node == node && r.origin.Incarnation < before && (!temporary || h.queue != nil && h.queue.declared.Load().Temporary)
+	return !h.stored && r.origin.Node == node && r.origin.Incarnation < before && (!temporary || h.temporary())
 }
 
 func (e *edit) sweep(s *step) {

@@ -81,7 +81,7 @@ func (h *host) deadLetterQueue(name string) *step {
 	if h.stored && h.queue != nil && h.keepsAll {
 		cfg.Type = Quorum
 	}
-	return &step{Op: opAddQueue, Vhost: h.vhost.name, VhostID: h.vhost.id, Name: name, Queue: cfg, Implicit: true}
+	return &step{Op: opAddQueue, Vhost: h.vhost.name, VhostID: h.vhost.id, Name: name, To: h.id, Queue: cfg, Implicit: true}
 }
 
 // An outbox is the state of a host's dead letters. The host's lock guards it.

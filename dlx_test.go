@@ -55,6 +55,25 @@ func TestEachReasonMakesADeadLetter(t *testing.T) {
 	}
 }
 
+func TestTemporaryQueueLeavesNoQueueBehind(t *testing.T) {
+	everywhere(t, func(t *testing.T, f *fixture) {
+		f.queue("wanted.dead", warren.QueueConfig{Transient: true})
+		for name, cfg := range map[string]warren.QueueConfig{"": {Temporary: true}, "wanted": {Temporary: true}, "lasting": {}} {
+			q := f.queue(name, cfg)
+			f.publish(q, "a")
+			f.reject(q, 1)
+			assert.Equal(t, 1, f.stats(f.lookup(q.Name()+".dead")).Ready)
+			_, err := q.Delete(f.ctx)
+			require.NoError(t, err)
+		}
+		var left []string
+		for _, q := range f.v.Queues() {
+			left = append(left, q.Name())
+		}
+		assert.Equal(t, []string{"lasting.dead", "wanted.dead"}, left)
+	})
+}
+
 func TestFailuresAreKeptUnlessDiscarded(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
 		kept, lossy := f.queue("kept", warren.QueueConfig{}), f.queue("lossy", warren.QueueConfig{DeadLetter: warren.DeadLetter{Discard: true}})

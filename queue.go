@@ -72,6 +72,8 @@ func (e *edit) declareQueue(v *Vhost, s *step) error {
 	h := v.hosts[s.Name]
 	var err error
 	switch {
+	case h == nil && s.Implicit && e.nodes[s.To] == nil:
+		err = fault("queue", s.Name, ErrNotFound) // its source has gone meanwhile
 	case h == nil:
 		stored := !s.Queue.Transient && !s.Queue.Temporary
 		if s.Queue.Type == 0 && stored && e.cluster != nil {
@@ -136,6 +138,8 @@ func (q *Queue) set(s *step) {
 	q.declared.Store(s.Queue)
 	q.setRules()
 }
+
+func (h *host) temporary() bool { return h.queue != nil && h.queue.declared.Load().Temporary }
 
 // newMachine returns an empty machine of the host's kind.
 func (h *host) newMachine(cfg machine.Config) machine.Machine {

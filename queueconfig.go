@@ -17,7 +17,7 @@ type QueueConfig struct {
 	// Transient keeps the queue and its messages from surviving a restart.
 	Transient bool
 	// Temporary is Transient for a queue that serves one process, such as a reply queue.
-	// It may be declared with an empty name, to be given a new one.
+	// It may be declared with an empty name, to be given a new one. Its NAME.dead goes when it does.
 	Temporary bool
 	// AutoDelete deletes the queue, with its messages, when its last consumer leaves.
 	AutoDelete bool

@@ -121,6 +121,9 @@ func (d *Delivery) Reply(ctx context.Context, m Message) error {
 		return fmt.Errorf("warren: %w", invalid("the message has no ReplyTo"))
 	}
 	v := d.host.vhost
+	if err := v.broker.cluster.catchUp(ctx); err != nil {
+		return err
+	}
 	caller := v.hostNamed(d.ReplyTo)
 	if caller == nil {
 		return d.host.usable()

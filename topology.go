@@ -59,7 +59,7 @@ type step struct {
 	VhostID uint64
 	Name    string
 	ID      uint64
-	To      uint64 // the destination of a binding from ID
+	To      uint64 // the destination of a binding from ID; for an Implicit queue, its source
 
 	Exchange *ExchangeConfig
 	Queue    *QueueConfig
@@ -253,6 +253,12 @@ func (e *edit) cascade(first *node) {
 			doomed = append(doomed, &in.source.node)
 		}
 		e.take(&step{Op: opDrop, ID: n.id}, n.stored)
+	}
+	// Nobody would come back for the dead letters of a temporary queue, and each would leave a queue behind.
+	if h := first.host; h != nil && h.temporary() {
+		if dead := h.vhost.hosts[deadName(h.name)]; dead != nil && dead.queue != nil && dead.queue.implicit && !dead.stored {
+			e.cascade(&dead.node)
+		}
 	}
 }
 
