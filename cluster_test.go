@@ -528,6 +528,25 @@ func TestClusterDeleteIsAnsweredBeforeItsGroupGoes(t *testing.T) {
 	})
 }
 
+func TestClusterFindsAGroupOnceItIsDeclared(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, b, _ *clusterNode) {
+		here, err := a.v.DeclareStream(a.ctx, "s", warren.StreamConfig{})
+		require.NoError(t, err)
+		there, err := b.v.Stream("s")
+		require.NoError(t, err)
+		k.network.SetFaults(raft.Faults{Delay: 5 * time.Millisecond})
+		for range 20 {
+			g, err := here.DeclareGroup(a.ctx, "g", warren.AtFirst())
+			require.NoError(t, err)
+			_, err = there.Group(b.ctx, "g")
+			require.NoError(t, err)
+			require.NoError(t, g.Delete(a.ctx))
+			_, err = there.Group(b.ctx, "g")
+			require.ErrorIs(t, err, warren.ErrNotFound)
+		}
+	})
+}
+
 func TestASingleNodeRefusesAClustersFolder(t *testing.T) {
 	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
 		a.kill()

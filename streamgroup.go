@@ -37,6 +37,11 @@ func (s *Stream) DeclareGroup(ctx context.Context, name string, start Position) 
 
 // Group returns the group of that name, or [ErrNotFound]. [Stream.Stats] lists them.
 func (s *Stream) Group(ctx context.Context, name string) (*Group, error) {
+	if s.replica != nil { // this node's copy may not have heard of a declaration or deletion yet
+		if _, err := s.ask(ctx, &machine.Command{Kind: machine.Touch}); err != nil {
+			return nil, err
+		}
+	}
 	g := &Group{s, name}
 	if _, err := g.Stats(ctx); err != nil {
 		return nil, err
