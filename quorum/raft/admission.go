@@ -67,6 +67,7 @@ type admission struct {
 	founders  uint64              // hash of the names in Config.Peers
 	strangers map[string]stranger // by name
 	invited   map[string]int      // addresses that AddNode is waiting for
+	waited    int                 // ticks for which a peer was in a cluster and this node was not, summed over the peers
 	adopting  bool                // a new identity is being stored
 }
 
@@ -97,6 +98,9 @@ func (l *link) tickAdmission() {
 	for name, address := range l.node.config.Peers {
 		if name != l.self.name {
 			l.sendHello(address, l.header(0, 0))
+		}
+		if a.strangers[name].cluster != 0 {
+			a.waited++
 		}
 	}
 	l.found()
@@ -146,7 +150,9 @@ func (l *link) found() {
 		switch {
 		case name == l.self.name || !ok:
 		case s.cluster != 0:
-			l.log.warn("this node has no state, and is waiting for the cluster to add it", "heard", name)
+			if l.admission.waited > silenceTicks { // a founder hears of the cluster just before its welcome
+				l.log.warn("this node has no state, and is waiting for the cluster to add it", "heard", name)
+			}
 		case s.founders != l.admission.founders:
 			l.log.warn("cannot form a cluster with a node that lists other peers", "name", name)
 		default:
