@@ -87,6 +87,7 @@ func checkLevel(samples []sample, out io.Writer) (err error) {
 // checkReleased fails if closed brokers have left a goroutine or an open file.
 func (s *soak) checkReleased(before sample, out io.Writer) error {
 	s.nodes = nil
+	runtime.GC() // pools take two collections to empty
 	var after sample
 	err := s.eventually(func() error {
 		if after = measure(s.dir); after[goroutines] > before[goroutines] || after[files] > before[files] {
