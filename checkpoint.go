@@ -18,6 +18,8 @@ const (
 	checkpointGrowth  = 24 << 20
 	captureCost       = 512 // in bytes of checkpoint that take as long
 
+	pacedTick = 50 * time.Millisecond
+
 	// repairInterval spaces the checkpoints that can do no good until something else changes.
 	repairInterval = 250 * time.Millisecond
 )
@@ -55,9 +57,21 @@ func (d *disk) pastMarks(used int64) bool {
 
 // keepPace holds back a caller who adds messages faster than checkpoints page them out.
 func (d *disk) keepPace() {
-	for d != nil && d.broker.memory.used.Load() >= d.memoryMark.Load()+checkpointGrowth && d.store.Err() == nil && d.broker.running.Err() == nil {
+	for d.behind() && d.broker.running.Err() == nil {
 		time.Sleep(time.Millisecond)
 	}
+}
+
+// paced does the same for a tick, since a run of them can move a whole backlog into memory.
+func (d *disk) paced(wake int64) int64 {
+	if wake == 0 || !d.behind() {
+		return wake
+	}
+	return max(wake, d.broker.clock.Now()+int64(pacedTick))
+}
+
+func (d *disk) behind() bool {
+	return d != nil && d.broker.memory.used.Load() >= d.memoryMark.Load()+checkpointGrowth && d.store.Err() == nil
 }
 
 func (d *disk) checkpointDue() bool {

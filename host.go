@@ -67,9 +67,20 @@ func (h *host) init(v *Vhost, s *step, kind string, handle Destination, stored b
 
 // run applies one command, and returns the ticket of its outcome.
 func (h *host) run(cmd *machine.Command) (machine.Result, storage.Ticket) {
+	now := h.vhost.broker.clock.Now()
+	if !h.durable { // nothing to journal, and rarely anything to follow up
+		h.mu.Lock()
+		r := h.apply(now, cmd)
+		if h.release() {
+			c := newCommit(h.vhost.broker)
+			c.follow = append(c.follow, h)
+			c.free()
+		}
+		return r, 0
+	}
 	c := newCommit(h.vhost.broker)
 	c.hosts = append(c.hosts, h)
-	c.lock(c.broker.clock.Now())
+	c.lock(now)
 	r := h.apply(c.now, cmd)
 	ticket := c.unlock()
 	c.free()
@@ -175,7 +186,7 @@ func (h *host) release() (more bool) {
 	}
 	if wake != h.timerAt {
 		h.timerAt = wake
-		b.clock.Set(&h.timer, wake)
+		b.clock.Set(&h.timer, b.disk.paced(wake))
 	}
 	if fx.Resident != h.accounted {
 		b.account(h)

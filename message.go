@@ -196,6 +196,10 @@ func (m *Message) setContent(v *envelope.View) []envelope.Death {
 	if len(v.Notes)|len(v.Properties) == 0 {
 		return nil
 	}
+	if key, rest := envelope.CutKey(v.Notes); len(rest)|len(v.Properties) == 0 {
+		m.OrderingKey = string(key)
+		return nil
+	}
 	var n envelope.Notes
 	n.Parse(v.Notes)
 	if m.OrderingKey, m.CC = n.OrderingKey, n.CC; len(v.Properties) > 0 {

@@ -103,7 +103,7 @@ func (r *RawDelivery) fill(d *machine.Delivery) {
 	if len(v.Notes) == 0 {
 		return
 	}
-	r.OrderingKey, _ = v.Keys()
+	r.OrderingKey, _ = envelope.CutKey(v.Notes)
 	var n envelope.Notes
 	if n.Parse(v.Notes); len(n.Deaths)+len(n.CC) == 0 {
 		return
@@ -128,9 +128,9 @@ func (c *Consumer) ReadRaw(dst []RawDelivery, count, bytes int) ([]RawDelivery, 
 		return dst, err
 	}
 	for ; count > 0 && c.head < len(c.buffer); count-- {
-		d := c.take()
 		dst = append(dst, RawDelivery{})
-		dst[len(dst)-1].fill(&d)
+		dst[len(dst)-1].fill(&c.buffer[c.head])
+		c.advance()
 	}
 	return dst, nil
 }

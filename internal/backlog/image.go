@@ -33,6 +33,7 @@ type Image struct {
 	from    *Backlog
 	minPage int
 	short   bool // of memory
+	crowded bool // with lanes
 	head    imageHead
 	lanes   []laneImage
 	delayed []Entry
@@ -63,6 +64,9 @@ func (b *Backlog) Capture(memoryIsShort bool) *Image {
 	m := &Image{from: b, minPage: minPage, short: memoryIsShort, head: imageHead{b.lastSeq, b.staleThrough, b.lastLane}}
 	if b.shown++; memoryIsShort {
 		m.minPage /= 32
+	}
+	if m.crowded = b.crowded(); m.crowded {
+		m.minPage = crowdedBlockSize / 2
 	}
 	for _, l := range b.allLanes() {
 		m.addLane(l, Rank{})
@@ -104,9 +108,14 @@ func (l *laneImage) unpaged() (size int) {
 // Page writes the blocks that are only in memory to disk. A lane with little
 // to write keeps it in the image.
 func (m *Image) Page() error {
+	var shared sharedSegment
 	for i := range m.lanes {
 		l := &m.lanes[i]
-		if l.unpaged() >= m.minPage {
+		if size := l.unpaged(); size >= m.minPage && size < minPage && m.crowded && l.id >= firstDynamic {
+			if err := shared.add(m.from.disk, l); err != nil {
+				return err
+			}
+		} else if size >= m.minPage {
 			if err := l.page(m.from.disk, m.from.indexes(l.id)); err != nil {
 				return err
 			}
@@ -117,7 +126,42 @@ func (m *Image) Page() error {
 			}
 		}
 	}
-	return nil
+	return shared.write(m.from.disk)
+}
+
+// A sharedSegment gathers the blocks of short lanes, for which a file and a sync each would take too long.
+// It is small, since any one of them keeps it.
+type sharedSegment struct {
+	blocks []*block
+	size   int
+}
+
+func (s *sharedSegment) add(disk Disk, l *laneImage) error {
+	for i := range l.copies {
+		if blk := &l.copies[i]; blk.at.Segment == 0 {
+			s.blocks, s.size = append(s.blocks, blk), s.size+len(blk.data)+len(blk.tail)
+		}
+	}
+	if l.segment = 0; s.size < minSegment {
+		return nil
+	}
+	return s.write(disk)
+}
+
+func (s *sharedSegment) write(disk Disk) error {
+	if len(s.blocks) == 0 {
+		return nil
+	}
+	parts := make([][][]byte, len(s.blocks))
+	for i, blk := range s.blocks {
+		parts[i] = [][]byte{blk.data, blk.tail}
+	}
+	places, err := disk.Write(0, parts)
+	for i, at := range places {
+		s.blocks[i].at = at
+	}
+	s.blocks, s.size = s.blocks[:0], 0
+	return err
 }
 
 // page fills segments up to an eighth of the lane, which bounds the space that a half-read one wastes.
@@ -184,7 +228,7 @@ func (m *Image) Adopt() {
 				continue
 			}
 			l.from.segment, blk.at = l.segment, at
-			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0 || m.short) {
+			if at.Segment != 0 && (blk != l.from.blocks[0] || len(blk.tail) > 0 || m.short || m.crowded) {
 				m.from.Resident -= blk.weight()
 				blk.data, blk.buffer, blk.tail, blk.sealed = nil, nil, nil, true
 			}

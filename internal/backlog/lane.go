@@ -16,6 +16,10 @@ const (
 	blockSize     = 64 << 10
 	runBlockSize  = 16 << 10 // every run of delayed entries may have one in memory
 	blockOverhead = 168
+
+	// A queue has a lane for each ordering key that is held up, so there may be very many.
+	manyLanes        = 256
+	crowdedBlockSize = 4 << 10
 )
 
 // A Tally counts entries and the bytes of their bodies.
@@ -146,6 +150,8 @@ func (b *Backlog) pack(l *Lane, e *Entry) {
 	}
 }
 
+func (b *Backlog) crowded() bool { return !b.Indexed && len(b.lanes) > manyLanes }
+
 // grow adds a block. Sizes double, so that a short lane takes little memory.
 func (b *Backlog) grow(l *Lane, last *block, need int, large bool) *block {
 	size := need
@@ -153,6 +159,9 @@ func (b *Backlog) grow(l *Lane, last *block, need int, large bool) *block {
 		limit := max(blockSize, 32*need)
 		if l.id == run {
 			limit = runBlockSize
+		}
+		if last.sealed && b.crowded() {
+			limit = crowdedBlockSize
 		}
 		size = max(min(2*max(cap(last.data), int(last.at.Length), need), limit), need)
 	}

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -141,4 +142,39 @@ func TestNoCheckpointStormAtTheMemoryLimit(t *testing.T) {
 	}
 	require.NoError(t, <-waited)
 	assert.Less(t, checkpoints.Load()-before, 4+int64(time.Since(start)/(100*time.Millisecond)))
+}
+
+// The messages move to their keys' lanes in ticks, which no publisher or memory limit holds back.
+func TestBacklogBehindFailingKeysStaysOnDisk(t *testing.T) {
+	const keys, count, size = 500, 120_000, 1000
+	var slow atomic.Bool
+	var release chan struct{}
+	var cfg warren.Config
+	cfg.Storage.Fault = func(op, path string) error {
+		if op == "create" && strings.Contains(path, "checkpoint") && slow.Load() {
+			<-release
+		}
+		return nil
+	}
+	synctest.Test(t, func(t *testing.T) {
+		release = make(chan struct{})
+		b := open(t, t.TempDir(), cfg)
+		q := declare(t, b, "q", warren.QueueConfig{})
+		batch := make([]warren.Message, keys)
+		for i := range batch {
+			batch[i] = warren.Message{OrderingKey: fmt.Sprint(i), Body: body(0, size)}
+		}
+		for range count / keys {
+			require.NoError(t, q.PublishBatch(t.Context(), batch))
+		}
+		require.NoError(t, q.Publish(t.Context(), warren.Message{Body: []byte("free")}))
+		synctest.Wait()
+		slow.Store(true)
+		c := must(q.Consume(t.Context(), warren.ConsumerConfig{Prefetch: 2 * keys}))
+		time.Sleep(10 * time.Millisecond)
+		assert.Less(t, b.Stats().Memory, int64(count*size*3/4))
+		close(release)
+		require.Len(t, must(c.NextBatch(t.Context(), keys)), keys)
+		assert.Equal(t, "free", string(must(c.Next(t.Context())).Body))
+	})
 }

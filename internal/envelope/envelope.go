@@ -152,23 +152,25 @@ func (n *Notes) code(c *codec.Codec) {
 	}
 }
 
-// Keys returns views of the ordering key and the explicit deduplication ID.
-func (v *View) Keys() (orderingKey, dedupID []byte) {
-	if len(v.Notes) > 0 {
-		c := codec.Codec{Buf: v.Notes, Reading: true}
-		if c.Bytes(&orderingKey); len(c.Buf) > 0 {
-			c.Bytes(&dedupID)
-		}
-	}
-	return orderingKey, dedupID
-}
-
 // OrderingKey returns a view of the ordering key in data.
 func OrderingKey(data []byte) []byte {
-	var v View
-	v.Open(data)
-	key, _ := v.Keys()
+	if len(data) == 0 || data[0]&hasNotes == 0 {
+		return nil
+	}
+	_, data = short(data[1:])
+	_, data = short(data)
+	notes, _ := long(data)
+	key, _ := CutKey(notes)
 	return key
+}
+
+// CutKey splits notes into the ordering key and the rest, of which there is usually none.
+func CutKey(notes []byte) (key, rest []byte) {
+	size, n := binary.Varint(notes)
+	if n <= 0 || size < 0 || size > int64(len(notes)-n) {
+		return nil, nil
+	}
+	return notes[n:][:size], notes[n:][size:]
 }
 
 // WithError returns a copy of data that notes why it is about to be dead-lettered.

@@ -27,8 +27,7 @@ func TestParts(t *testing.T) {
 	assert.Len(t, v.RoutingKey, 255)
 	assert.Equal(t, "properties", string(v.Properties))
 	assert.Equal(t, "body", string(v.Body))
-	key, id := v.Keys()
-	assert.Equal(t, "key id", string(key)+" "+string(id))
+	assert.Equal(t, "key", string(OrderingKey(full())))
 	var got Notes
 	got.Parse(v.Notes)
 	assert.Equal(t, notes, got)

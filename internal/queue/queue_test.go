@@ -252,6 +252,30 @@ func TestHotKeyIsReadOnce(t *testing.T) {
 	assert.Zero(t, r.Effects.Resident)
 }
 
+func TestManyHeldUpKeysShareSegments(t *testing.T) {
+	const keys, n = 1000, 100_000
+	r := newRig(t, nil)
+	r.subscribe(2 * keys)
+	for i := range n {
+		if r.Publish(r.now, numbered(i, fmt.Sprint(i%keys), 100)); (i+1)%(n/4) == 0 {
+			r.Checkpoint()
+		}
+	}
+	assert.Less(t, r.Effects.Resident, int64(n*100/4))
+	assert.Less(t, len(r.Disk.Segments), keys/10)
+	r.Restart(false)
+	r.subscribe(2 * keys)
+	var seen [keys]int
+	for _, id := range r.drain() {
+		require.Equal(t, seen[id%keys], id/keys)
+		seen[id%keys]++
+	}
+	assert.EqualValues(t, n, r.Stats().Acked)
+	r.Checkpoint()
+	assert.Zero(t, r.Effects.Resident)
+	assert.Zero(t, r.Disk.Size())
+}
+
 func TestOneStuckDeliveryLeavesNoGaps(t *testing.T) {
 	r := newRig(t, nil)
 	r.fill(1000, 4, nil)
