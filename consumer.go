@@ -221,9 +221,11 @@ func (c *Consumer) Next(ctx context.Context) (*Delivery, error) {
 
 func (c *Consumer) next(ctx context.Context, d *Delivery) (*Delivery, error) {
 	c.mu.Lock()
-	if err := c.await(ctx, 0); err != nil {
-		c.mu.Unlock()
-		return nil, err
+	if c.head == len(c.buffer) || c.halted() || ctx.Err() != nil {
+		if err := c.await(ctx, 0); err != nil {
+			c.mu.Unlock()
+			return nil, err
+		}
 	}
 	var v envelope.View
 	from := &c.buffer[c.head]
@@ -324,15 +326,16 @@ func (c *Consumer) passBaton() {
 	}
 }
 
+func (c *Consumer) halted() bool {
+	return c.canceled || c.paused || c.ended.Load() != nil || c.host.paused.Load()
+}
+
 // fill reports whether the buffer has a delivery, fetching more if need be. With
 // ahead set, the caller wants only one, and the rest are for the calls to come.
 func (c *Consumer) fill(limit machine.Limit, ahead bool) (ok bool, err error) {
 	h := c.host
-	if c.canceled || c.ended.Load() != nil {
+	if c.halted() {
 		return false, c.err()
-	}
-	if c.paused || h.paused.Load() {
-		return false, nil
 	}
 	if c.head < len(c.buffer) {
 		return c.feed == nil || c.feed.started(), nil

@@ -53,11 +53,11 @@ type site struct {
 	busy     *warren.Queue
 }
 
-func (o ours) churn(n int, cycle func(s *site, name string)) measure {
+func (o ours) churn(standing, n int, cycle func(s *site, name string)) measure {
 	return func(t *trial) float64 {
 		s := &site{trial: t, ours: o, vhost: o.start(t)}
 		s.exchange, s.busy = must(s.vhost.Exchange("amq.topic")), must(s.vhost.DeclareQueue(t.ctx, "busy", o.queue))
-		t.share(t.scaled(n/2), func(i int) {
+		t.share(t.scaled(standing), func(i int) {
 			q := must(s.vhost.DeclareQueue(t.ctx, fmt.Sprint("standing.", i), o.queue))
 			check(s.exchange.Bind(t.ctx, q, warren.Binding{Key: q.Name()}))
 			must(s.busy.Consume(t.ctx, warren.ConsumerConfig{}))

@@ -114,10 +114,11 @@ func (v survey) inGo(o ours, j jetStream, name string) {
 	v.open, v.peer = o.open, j.features(name)
 	v.addFeatures()
 	queues, cycles := v.large(100_000)/max(v.fewer, 1), 2000/max(v.fewer, 1)
+	standing := cycles / 2
 	v.add(fmt.Sprint(queues, " queues"), o.manyQueues(queues))
-	v.add("churn of queues", o.churn(cycles, churnQueue), peer{name, j.churn(v.durable, churnStream)})
-	v.add("churn of consumers", o.churn(cycles, churnConsumer), peer{name, j.churn(v.durable, churnJetStreamConsumer)})
-	v.add("churn of bindings", o.churn(cycles, churnBinding))
+	v.add("churn of queues", o.churn(standing, cycles, churnQueue), peer{name, j.churn(v.durable, churnStream)})
+	v.add("churn of consumers", o.churn(standing, 10*cycles, churnConsumer), peer{name, j.churn(v.durable, churnJetStreamConsumer)})
+	v.add("churn of bindings", o.churn(standing, cycles, churnBinding))
 }
 
 // features makes a peer for those that JetStream has. It gets fewer messages, which does it no harm.

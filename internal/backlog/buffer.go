@@ -50,8 +50,5 @@ func (b *Backlog) release(buf *buffer) {
 	}
 }
 
-// Recycle says that nobody holds a view of the Data of e, which has been removed.
-func (b *Backlog) Recycle(e *Entry) {
-	b.release(e.buffer)
-	e.buffer = nil
-}
+// Recycle says that nobody holds a view of the Data of e, which is gone for good.
+func (b *Backlog) Recycle(e *Entry) { b.release(e.buffer) }

@@ -44,6 +44,9 @@ func (e *Entry) Own() {
 	e.Owned, e.buffer = true, nil
 }
 
+// Drop makes e hold no memory and name no message.
+func (e *Entry) Drop() { e.Data, e.buffer, e.Seq = nil, nil, 0 }
+
 // Weight is the memory that e takes outside a lane.
 func (e *Entry) Weight() int64 { return int64(len(e.Data)) + 96 }
 

@@ -31,8 +31,9 @@ func (l *heldList) add(tag uint64, e *entry) {
 		clear(l.items[n:])
 		l.items, l.head = l.items[:n], 0
 	}
-	l.items = append(l.items, held{})
-	h := &l.items[len(l.items)-1] // filled in place, which spares a copy
+	n := len(l.items)
+	l.items = slices.Grow(l.items, 1)[:n+1]
+	h := &l.items[n] // filled in place, which spares a copy
 	h.entry, h.tag = *e, tag
 	l.count++
 	l.bytes += int(e.Size)
@@ -174,7 +175,7 @@ func (q *Queue) end(c *consumer, h *held, s *machine.Settlement) {
 	default:
 		q.requeue(e, s, q.byID[c.id] != c)
 	}
-	*e = entry{}
+	e.Drop()
 }
 
 func (q *Queue) exhausted(e *entry) bool {
