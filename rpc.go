@@ -6,6 +6,9 @@ import (
 	"fmt"
 	"strconv"
 	"sync"
+	"sync/atomic"
+
+	"github.com/warren/warren/internal/machine"
 )
 
 // replies is a vhost's one reply queue, and the requests that wait on it.
@@ -14,6 +17,7 @@ type replies struct {
 	inbox   *inbox
 	lastID  uint64
 	waiting map[string]chan *Delivery
+	queue   atomic.Pointer[host]
 }
 
 type inbox struct {
@@ -102,16 +106,37 @@ func (v *Vhost) readReplies(box *inbox) error {
 	}
 	defer c.Close()
 	box.name = q.name
+	v.replies.queue.Store(&q.host)
 	close(box.ready)
 	for {
 		d, err := c.Next(ctx)
 		if err != nil {
 			return err
 		}
-		if answer := v.replies.claim(d.CorrelationID); answer != nil {
-			answer <- d
-		}
+		v.replies.answer(d)
 	}
+}
+
+func (r *replies) answer(d *Delivery) {
+	if answer := r.claim(d.CorrelationID); answer != nil {
+		answer <- d
+	}
+}
+
+// handOver gives m straight to a Request on this node, if its queue would do no more than that.
+// Otherwise, and if m is invalid, it does nothing and reports false.
+func (r *replies) handOver(ctx context.Context, to *host, m *Message) bool {
+	b := to.vhost.broker
+	if to != r.queue.Load() || m.Delay != 0 || len(m.CC)+len(m.BCC)+len(b.cfg.PublishMiddleware) > 0 || ctx.Err() != nil {
+		return false
+	}
+	c := newCommit(b)
+	defer c.free()
+	if c.add(&to.node, m) != nil {
+		return false
+	}
+	r.answer(newDelivery(to, &machine.Delivery{Data: c.items[0].Data}, &route{key: m.RoutingKey}))
+	return true
 }
 
 // Reply sends m to the queue named by the delivery's ReplyTo, with its CorrelationID.
@@ -129,6 +154,9 @@ func (d *Delivery) Reply(ctx context.Context, m Message) error {
 		return d.host.usable()
 	}
 	m.RoutingKey, m.CorrelationID = d.ReplyTo, d.CorrelationID
+	if v.replies.handOver(ctx, caller, &m) {
+		return nil
+	}
 	if err := caller.Publish(ctx, m); !errors.Is(err, ErrNotFound) {
 		return err
 	}

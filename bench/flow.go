@@ -142,6 +142,9 @@ func (p producer) run(s shape, index int, bodies [][]byte, sent []tally, stop *a
 func roundTrip(open func(*trial) (request func([]byte) []byte), p int) measure {
 	return func(t *trial) float64 {
 		request, body, id := open(t), make([]byte, 16), uint64(0)
+		for range 20 { // the first sets up the way back, and the next few fill pools and grow stacks
+			request(body)
+		}
 		return percentile(t.repeat(func() float64 {
 			time.Sleep(500 * time.Microsecond)
 			id++
