@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"log/slog"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/quorum"
 	"github.com/warren/warren/quorum/raft"
 )
 
@@ -174,5 +176,42 @@ func TestClusterKeepsTheLeadersTimeThroughAFailover(t *testing.T) {
 		require.NoError(t, ahead.get(q).Nack())
 		ahead.pass(time.Second)
 		assert.Equal(t, []string{"expires", "retried"}, ahead.drain(ahead.lookup("failed")))
+	})
+}
+
+func TestClusterRequestsWorkAgainAfterTheirNodeWasCutOff(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, b, _ *clusterNode) {
+		defer a.workUntil(a.queue("rpc", warren.QueueConfig{}), warren.WorkConfig{}, func(ctx context.Context, d *warren.Delivery) error {
+			return d.Reply(ctx, warren.Message{Body: d.Body})
+		})()
+		for _, body := range []string{"before", "after"} {
+			reply, err := b.lookup("rpc").Request(within(t, time.Minute), warren.Message{Body: []byte(body)})
+			require.NoError(t, err)
+			assert.Equal(t, body, string(reply.Body))
+			k.isolate(b)
+			a.pass(10 * time.Second)
+			require.Len(t, a.v.Queues(), 1, "its reply queue has been deleted")
+			k.network.Heal()
+		}
+	})
+}
+
+func TestClusterReportsLag(t *testing.T) {
+	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
+		nodes := k.byRole(a.queue("q", warren.QueueConfig{}))
+		q, behind := nodes[1].lookup("q"), nodes[2]
+		member := func() quorum.Member {
+			a.pass(2 * time.Second)
+			status, err := q.Replicas(a.ctx)
+			require.NoError(t, err)
+			require.Equal(t, nodes[0].name, status.Leader)
+			return status.Members[slices.IndexFunc(status.Members, func(m quorum.Member) bool { return m.Name == behind.name })]
+		}
+		k.isolate(behind)
+		nodes[1].publish(q, counted(0, 5)...)
+		assert.False(t, member().Up)
+		assert.GreaterOrEqual(t, member().Lag, uint64(5))
+		k.network.Heal()
+		assert.Equal(t, quorum.Member{Name: behind.name, Voter: true, Up: true}, member())
 	})
 }

@@ -35,6 +35,9 @@ func (n *node) Request(ctx context.Context, m Message) (Message, error) {
 		return Message{}, n.fault(invalid("Request sets ReplyTo and CorrelationID itself"))
 	}
 	v, answer := n.vhost, make(chan *Delivery, 1)
+	if err := v.broker.cluster.catchUp(ctx); err != nil {
+		return Message{}, err
+	}
 	box, id := v.expect(answer)
 	defer v.replies.claim(id)
 	if err := v.broker.wait(ctx, box.ready); err != nil {
@@ -42,6 +45,12 @@ func (n *node) Request(ctx context.Context, m Message) (Message, error) {
 	}
 	if box.name == "" {
 		return Message{}, box.err
+	}
+	if v.hostNamed(box.name) == nil { // as when the cluster has taken this node for lost
+		if err := v.broker.wait(ctx, box.ended); err != nil {
+			return Message{}, err
+		}
+		return n.Request(ctx, m)
 	}
 	m.ReplyTo, m.CorrelationID = box.name, id
 	if err := n.Publish(ctx, m); err != nil {

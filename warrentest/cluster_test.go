@@ -132,3 +132,29 @@ func TestKillKeepsWhatIsDurableOnALoneServer(t *testing.T) {
 		assert.Equal(t, []string{"kept"}, bodies(s.WaitForMessages("jobs", 1)))
 	})
 }
+
+func TestTransactionSpansQueuesOfACluster(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		withJobs(t, warrentest.StartClusterWithoutSockets(t, 3), func(leader, a, _ *warrentest.Server) {
+			a.DeclareQueue("results", quorumQueue)
+			_, publisher := connect(t, a)
+			require.True(t, confirmed(t, publisher, "job").Wait())
+			_, ch := connect(t, a)
+			require.NoError(t, ch.Tx())
+			job, _, err := ch.Get("jobs", false)
+			require.NoError(t, err)
+			require.NoError(t, job.Ack(false))
+			require.NoError(t, ch.Publish("", "results", false, false, amqp.Publishing{Body: []byte("result")}))
+			leader.Kill()
+			require.NoError(t, ch.TxCommit())
+			require.NoError(t, ch.Close())
+
+			_, again, err := publisher.Get("jobs", true)
+			require.NoError(t, err)
+			assert.False(t, again)
+			result, _, err := publisher.Get("results", true)
+			require.NoError(t, err)
+			assert.Equal(t, "result", string(result.Body))
+		})
+	})
+}
