@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/warren/warren/quorum"
+	"github.com/warren/warren/storage"
 )
 
 // A Cluster is a broker's view of the nodes that form one broker with it. See [Config.Replicator].
@@ -205,14 +206,11 @@ func (k *Cluster) leave(hosts []*host) error {
 // clusterHost is the broker as its replicator sees it.
 type clusterHost struct{ *Cluster }
 
-// replicasDir is the replicator's part of a node's folder.
-const replicasDir = "replicas"
-
 func (k clusterHost) Dir() string {
 	if k.broker.disk == nil {
 		return ""
 	}
-	return filepath.Join(k.broker.disk.dir, replicasDir)
+	return filepath.Join(k.broker.disk.dir, storage.ReplicasDir)
 }
 
 func (k clusterHost) Now() time.Time { return k.broker.Now() }

@@ -17,6 +17,7 @@ import (
 	"github.com/warren/warren"
 	"github.com/warren/warren/quorum"
 	"github.com/warren/warren/quorum/raft"
+	"github.com/warren/warren/storage"
 )
 
 func counted(from, to int) (bodies []string) {
@@ -553,6 +554,12 @@ func TestASingleNodeRefusesAClustersFolder(t *testing.T) {
 		_, err := warren.Open(a.ctx, filepath.Join(k.dir, "a"), warren.Config{})
 		require.ErrorIs(t, err, warren.ErrInvalid)
 		assert.ErrorContains(t, err, "Config.Replicator")
+
+		report, err := storage.Check(a.ctx, filepath.Join(k.dir, "a"))
+		require.NoError(t, err)
+		assert.Positive(t, report.CheckpointRecords+report.JournalRecords, "it is the replicas that are checked")
+		_, err = storage.Salvage(a.ctx, filepath.Join(k.dir, "a"), t.TempDir())
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
 	})
 }
 

@@ -5,8 +5,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"os"
-	"path/filepath"
 
 	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/codec"
@@ -23,7 +21,7 @@ func Open(ctx context.Context, dir string, cfg Config) (*Broker, error) {
 	if dir == "" {
 		return nil, fmt.Errorf("warren: %w", invalid("the path is empty; use New for a broker in memory"))
 	}
-	if _, err := os.Stat(filepath.Join(dir, replicasDir)); err == nil && cfg.Replicator == nil {
+	if cfg.Replicator == nil && storage.HasReplicas(dir) {
 		return nil, fmt.Errorf("warren: open %s: %w", dir, invalid("it holds a node of a cluster, and Config.Replicator is not set"))
 	}
 	b, err := newBroker(cfg)

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 )
 
@@ -23,9 +24,21 @@ type Report struct {
 	Torn []Damage
 }
 
+// ReplicasDir is where, inside its broker's folder, a node of a cluster has the store with its messages.
+const ReplicasDir = "replicas"
+
+// HasReplicas reports whether dir is the folder of a node of a cluster.
+func HasReplicas(dir string) bool {
+	info, err := os.Stat(filepath.Join(dir, ReplicasDir))
+	return err == nil && info.IsDir()
+}
+
 // Check reads every record and block in a folder that is not in use, and changes
 // nothing. If it finds damage it returns the first as its error, and all in the report.
 func Check(ctx context.Context, dir string) (Report, error) {
+	if HasReplicas(dir) { // what is around them does not outlast a restart
+		dir = filepath.Join(dir, ReplicasDir)
+	}
 	report, err := examine(ctx, dir, func(x *examination) error {
 		if err := x.readSegments(ctx, nil); err != nil {
 			return err
@@ -46,7 +59,12 @@ func Check(ctx context.Context, dir string) (Report, error) {
 // to a new or empty one that Open accepts. Records keep their order, with gaps
 // where some were lost. Blocks keep their locations, and reading a lost one gives
 // [ErrLost]. Damage is not an error here; the report lists it.
+//
+// It refuses a node of a cluster, whose gaps the others could not know of.
 func Salvage(ctx context.Context, from, to string) (Report, error) {
+	if HasReplicas(from) {
+		return Report{}, fmt.Errorf("storage: %s is a node of a cluster; empty it and add the node again: %w", from, errors.ErrUnsupported)
+	}
 	return examine(ctx, from, func(x *examination) error {
 		return writeFolder(to, nil, func(to disk) error {
 			if err := x.readSegments(ctx, &to); err != nil {
