@@ -28,8 +28,9 @@ type Cluster struct {
 	view         atomic.Pointer[view]
 	nodesChanged chan struct{}
 	leading      atomic.Bool // the topology
-	// lapses counts the times that this node has found itself without a majority, and madeUp those that it has caught up after.
+	// lapses counts the times that this node has found itself stalled or without a majority, and madeUp those that it has caught up after.
 	lapses, madeUp atomic.Uint64
+	pulse          atomic.Int64 // when the process was last seen running, since started
 }
 
 // Cluster returns nil unless the broker has a replicator.
@@ -55,7 +56,7 @@ func (k *Cluster) WaitForMajority(ctx context.Context) error {
 // catchUp comes before routing. Declarations do not wait for a node that is out of touch,
 // and with the bindings that it last knew, it would confirm a message that missed its queues.
 func (k *Cluster) catchUp(ctx context.Context) error {
-	if k == nil || k.madeUp.Load() == k.lapses.Load() && !k.stranded() {
+	if k == nil || !k.stalled() && k.madeUp.Load() == k.lapses.Load() && !k.stranded() {
 		return nil
 	}
 	return k.WaitForMajority(ctx)
@@ -177,6 +178,7 @@ func (b *Broker) join() (*Broker, error) {
 	k.sweep(k.Self(), k.replicator.Self().Incarnation, false)
 	k.look()
 	b.spawn(k.watch)
+	b.spawn(k.beat)
 	return b, nil
 }
 

@@ -104,6 +104,28 @@ func (k *Cluster) watch() {
 	}
 }
 
+// beat notices that the process has stood still, for so long that the others may have gone on without it.
+func (k *Cluster) beat() {
+	ticker := time.NewTicker(watchInterval)
+	defer ticker.Stop()
+	for {
+		now := time.Since(k.started)
+		if k.stalled() {
+			k.lapses.Add(1)
+		}
+		k.pulse.Store(int64(now))
+		select {
+		case <-ticker.C:
+		case <-k.broker.running.Done():
+			return
+		}
+	}
+}
+
+func (k *Cluster) stalled() bool {
+	return time.Since(k.started)-time.Duration(k.pulse.Load()) > 3*watchInterval
+}
+
 // evict has a leader take back what the consumers of lost nodes hold.
 func (r *replica) evict() {
 	h, view := r.host, r.cluster.view.Load()
