@@ -88,8 +88,13 @@ func (d *Disk) find(parent *node, path string) (*node, error) {
 	if path == d.root {
 		return d.top, nil
 	}
-	if info, err := os.Lstat(path); err == nil && info.IsDir() {
-		return parent.child(info.Name()), nil
+	if info, err := os.Lstat(path); err == nil {
+		if info.IsDir() {
+			return parent.child(info.Name()), nil
+		}
+		if n := d.known(info); n != nil {
+			return n, nil
+		}
 	}
 	if filepath.Base(path) == "reserve" {
 		return nil, nil
@@ -105,14 +110,22 @@ func (d *Disk) find(parent *node, path string) (*node, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, n := range slices.Backward(d.files) {
-		if os.SameFile(n.info, info) {
-			n.info = info
-			return n, os.Remove(link)
-		}
+	if n := d.known(info); n != nil {
+		return n, os.Remove(link)
 	}
 	d.files = append(d.files, &node{info: info, link: link})
 	return d.files[len(d.files)-1], nil
+}
+
+// known returns the node of a file that has been seen before, brought up to date, or nil.
+func (d *Disk) known(info fs.FileInfo) *node {
+	for _, n := range slices.Backward(d.files) {
+		if os.SameFile(n.info, info) {
+			n.info = info
+			return n
+		}
+	}
+	return nil
 }
 
 func (d *Disk) list(folder *node, path string) (map[string]*node, error) {

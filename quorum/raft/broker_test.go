@@ -63,9 +63,10 @@ func TestBrokerFaultsAreNoticed(t *testing.T) {
 		},
 	} {
 		t.Run(want, func(t *testing.T) {
+			t.Parallel()
 			synctest.Test(t, func(t *testing.T) {
 				r := newBrokerTrial(t, 2, func(n *Replicator) quorum.Replicator { return &saboteur{Replicator: n, betray: betray} })
-				assert.Contains(t, fmt.Sprint(r.run(func() { time.Sleep(5 * time.Second) })), want)
+				assert.Contains(t, fmt.Sprint(r.run(func() { time.Sleep(3 * time.Second) })), want)
 			})
 		})
 	}
