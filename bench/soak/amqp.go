@@ -46,17 +46,13 @@ func declareAMQP(ch *amqp.Channel) error {
 func (s *soak) startAMQP() {
 	l, pace := s.account(&ledger{name: amqpQueue}), pacer{start: s.start, rate: s.rate * share}
 	s.visit(&s.publishers, l.name, s.beat(), 0, overAMQP(func(leave context.Context, ch *amqp.Channel) error {
-		err := errors.Join(declareAMQP(ch), ch.Confirm(false))
-		for due := 1; err == nil && due > 0; {
-			due = pace.next(leave)
-			err = s.publishAMQP(ch, l, due)
+		if err := errors.Join(declareAMQP(ch), ch.Confirm(false)); err != nil {
+			return err
 		}
-		return err
+		return pace.run(leave, func(due int) error { return s.publishAMQP(ch, l, due) })
 	}))
 	for range 2 {
-		s.visit(&s.consumers, l.name, s.beat(), s.beat()/4, overAMQP(func(leave context.Context, ch *amqp.Channel) error {
-			return consumeAMQP(leave, ch, l)
-		}))
+		s.visit(&s.consumers, l.name, 0, s.beat()/4, overAMQP(func(_ context.Context, ch *amqp.Channel) error { return s.consumeAMQP(ch, l) }))
 	}
 }
 
@@ -76,11 +72,14 @@ func (s *soak) publishAMQP(ch *amqp.Channel, l *ledger, count int) (err error) {
 	return nil
 }
 
-func consumeAMQP(leave context.Context, ch *amqp.Channel, l *ledger) error {
+func (s *soak) consumeAMQP(ch *amqp.Channel, l *ledger) error {
 	if err := errors.Join(declareAMQP(ch), ch.Qos(amqpPrefetch, 0, false)); err != nil {
 		return err
 	}
 	deliveries, err := ch.Consume(amqpQueue, "", false, false, false, false, nil)
+	// The stay begins only now. Clients that subscribed and left at once would use up a message's 20 deliveries.
+	leave, cancel := context.WithTimeout(s.consumers.ctx, about(2*s.beat()))
+	defer cancel()
 	for err == nil {
 		var d amqp.Delivery
 		switch d, err = receive(leave, deliveries); {

@@ -169,37 +169,39 @@ type pacer struct {
 	sent  int
 }
 
-// next waits until messages are due and returns how many, or 0 once ctx has ended.
-func (p *pacer) next(ctx context.Context) int {
-	for sleep(ctx, 50*time.Millisecond) {
+// run calls send with the number of messages that are due: once, and then until leave ends.
+func (p *pacer) run(leave context.Context, send func(due int) error) error {
+	for again := true; again; again = sleep(leave, 50*time.Millisecond) {
 		if due := min(int(time.Since(p.start).Seconds()*p.rate)+1-p.sent, 1000); due > 0 {
 			p.sent += due
-			return due
+			if err := send(due); err != nil {
+				return err
+			}
 		}
 	}
-	return 0
+	return nil
 }
 
 func (s *soak) publish(f flow, issue func() uint64) {
 	pace := pacer{start: s.start, rate: s.rate * share}
 	s.visit(&s.publishers, f.name, 5*s.beat(), 0, func(leave context.Context, n *node) error {
 		x, err := n.Exchange(exchange)
-		for err == nil {
-			batch := make([]warren.Message, pace.next(leave))
-			if len(batch) == 0 {
-				break
-			}
+		if err != nil {
+			return err
+		}
+		return pace.run(leave, func(due int) error {
+			batch := make([]warren.Message, due)
 			for i := range batch {
 				number := issue()
 				if batch[i] = (warren.Message{RoutingKey: f.name, Body: bodyOf(number)}); f.dress != nil {
 					f.dress(&batch[i], number)
 				}
 			}
-			if err = x.PublishBatch(s.ctx, batch); err == nil && f.twice {
-				err = x.PublishBatch(s.ctx, batch)
+			if err := x.PublishBatch(s.ctx, batch); err != nil || !f.twice {
+				return err
 			}
-		}
-		return err
+			return x.PublishBatch(s.ctx, batch)
+		})
 	})
 }
 

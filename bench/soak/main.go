@@ -98,6 +98,7 @@ func (s *soak) drive(out io.Writer) error {
 	s.check("at the end", s.checkEmpty())
 	s.printLedgers(out)
 	if err := context.Cause(s.ctx); err != nil {
+		s.printQueues(out)
 		return err
 	}
 	return checkLevel(samples, out)

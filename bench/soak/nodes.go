@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"log/slog"
 	"net"
 	"net/http"
@@ -124,6 +125,17 @@ func (s *soak) checkEmpty() error {
 		}
 		return nil
 	})
+}
+
+// printQueues helps to tell where a missing message is.
+func (s *soak) printQueues(out io.Writer) {
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	for _, q := range s.nodes[0].Queues() {
+		if stats, err := q.Stats(ctx); err == nil {
+			fmt.Fprintf(out, "%s: %+v\n", q.Name(), stats)
+		}
+	}
 }
 
 func (s *soak) eventually(check func() error) error {
