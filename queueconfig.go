@@ -139,7 +139,7 @@ type Quirks struct {
 	TwoPriorities bool
 	// AdmitOneOver refuses messages only once a limit has been exceeded.
 	AdmitOneOver bool
-	// CarryAttempts gives an arriving dead letter the attempts that it made in queues with this quirk.
+	// CarryAttempts gives an arriving dead letter an attempt for each queue with this quirk that it was rejected from.
 	CarryAttempts bool
 	// HeadOnly expires and displaces only the message that is next to be delivered, whatever its priority.
 	HeadOnly bool

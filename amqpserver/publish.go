@@ -78,9 +78,9 @@ func (ch *channel) publish(body []byte) error {
 	if err != nil && !unroutable {
 		return gone(ch.exchangeNamed(ch.content.exchange), err)
 	}
-	size := len(m.Properties) + len(body)
+	size, returned := len(m.Properties)+len(body), unroutable && ch.content.mandatory && !ch.content.isReply()
 	if tx := ch.tx; tx != nil {
-		if unroutable && ch.content.mandatory {
+		if returned {
 			tx.returns = ch.appendReturn(tx.returns, m)
 		}
 		size += len(m.RoutingKey) + txOverhead
@@ -89,7 +89,7 @@ func (ch *channel) publish(body []byte) error {
 		}
 		return ch.hold(size)
 	}
-	if unroutable && ch.content.mandatory {
+	if returned {
 		ch.mu.Lock()
 		out := ch.room(deliveryOverhead + size)
 		out.b = ch.appendReturn(out.b, m)

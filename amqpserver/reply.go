@@ -17,6 +17,12 @@ const maxReplyBytes = 128 << 20
 
 func isReplyAddress(name string) bool { return strings.HasPrefix(name, replyTo+".") }
 
+// isReply reports whether the message is for an address that consumeReplies may have made. RabbitMQ
+// counts it as routed even if the requester has gone.
+func (m *content) isReply() bool {
+	return m.exchange == "" && isReplyAddress(m.key) && len(m.key) == len(replyTo)+1+len(rand.Text())
+}
+
 func (ch *channel) consumeReplies(cs *consumer) error {
 	ch.mu.Lock()
 	taken := ch.reply != nil
