@@ -17,7 +17,10 @@ func TestEveryRowRuns(t *testing.T) {
 	for _, r := range allRows {
 		t.Run(r.path(), func(t *testing.T) {
 			t.Parallel()
-			_, err := r.run(brief(t))
+			set := brief(t)
+			// JetStream takes seconds to form a cluster, and the other suites run the rest of its part.
+			set.alone = r.suite == "wide-quorum" && r.name != "bodies of 1 KiB"
+			_, err := r.run(set)
 			require.NoError(t, err)
 		})
 	}
