@@ -84,7 +84,7 @@ func (w *Window) Has(k Key, after int64) bool {
 
 // Add puts k in the window and returns its stored form, which Load accepts.
 func (w *Window) Add(k Key, at int64) []byte {
-	if 2*(w.Len()+1) > len(w.index) {
+	if 4*(w.Len()+1) > 3*len(w.index) {
 		w.resize(max(16, 2*len(w.index)))
 	}
 	if (w.tail-w.base)%chunkSize == 0 {
