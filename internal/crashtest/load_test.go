@@ -90,7 +90,7 @@ func newLoad(ctx context.Context, b *warren.Broker, round uint64, note func(even
 	if l.worker, err = l.work.Consume(ctx, warren.ConsumerConfig{Prefetch: 8}); err != nil {
 		return nil, err
 	}
-	return l, l.relay.start(ctx, v)
+	return l, l.startRelay(ctx, v)
 }
 
 type move func(context.Context, *rand.Rand) error

@@ -37,7 +37,7 @@ func (r *relay) declare(ctx context.Context, v *warren.Vhost) (err error) {
 	return err
 }
 
-func (r *relay) start(ctx context.Context, v *warren.Vhost) (err error) {
+func (r *relay) startRelay(ctx context.Context, v *warren.Vhost) (err error) {
 	if err = r.declare(ctx, v); err == nil {
 		r.member, err = r.group.Consume(ctx, warren.ConsumerConfig{})
 	}

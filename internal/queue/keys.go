@@ -44,10 +44,14 @@ func (k *keys) set(hash uint64, l *keyLane) {
 	k.peak = max(k.peak, len(k.owned))
 }
 
-// laneFor returns where e waits for its key.
-func (k *keys) laneFor(b *backlog.Backlog, e *entry) *backlog.Lane {
+// join returns the lane in which e must wait for its key. If there is none to wait in, e now owns the key.
+func (k *keys) join(b *backlog.Backlog, e *entry) *backlog.Lane {
 	hash := hashKey(e)
-	if l := k.owned[hash]; l != nil {
+	switch l, taken := k.owned[hash]; {
+	case !taken:
+		k.set(hash, nil)
+		return nil
+	case l != nil:
 		return l.lane
 	}
 	return k.link(hash, b.NewLane()).lane

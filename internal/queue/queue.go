@@ -87,7 +87,7 @@ func (q *Queue) Enqueue(now int64, m *machine.Message) {
 	case e.Expires == q.Now:
 		q.Backlog.Push(q.level(e.Priority).lane, &e)
 	default:
-		q.Backlog.Push(q.keys.laneFor(&q.Backlog, &e), &e)
+		q.Backlog.Push(q.keys.join(&q.Backlog, &e), &e)
 		q.turn = (q.turn + 1) % 3
 		q.WakeBy(e.Expires)
 	}

@@ -175,9 +175,13 @@ func (q *Queue) advance(c *consumer, steps *int) bool {
 			q.WakeBy(e.Expires)
 			break
 		}
-		switch owner := q.take(l, &e); {
-		case e.Flags&backlog.Keyed != 0 && !owner && !q.keys.claim(&e):
-			q.Backlog.Move(e.Seq, q.keys.laneFor(&q.Backlog, &e), &e)
+		var behind *backlog.Lane
+		if owner := q.take(l, &e); !owner && e.Flags&backlog.Keyed != 0 {
+			behind = q.keys.join(&q.Backlog, &e)
+		}
+		switch {
+		case behind != nil:
+			q.Backlog.Move(e.Seq, behind, &e)
 		case e.Due > q.Now:
 			q.Backlog.Delay(&e)
 			q.WakeBy(e.Due)
