@@ -251,7 +251,7 @@ func (ch *channel) deleteQueue(r *wire.Fields) error {
 	}
 	var n int
 	if q.stream != nil {
-		n, err = q.stream.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
+		_, err = q.stream.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...) // RabbitMQ reports no count
 	} else {
 		n, err = q.Delete(ch.ctx, conditions(ifUnused, ifEmpty)...)
 	}
