@@ -282,7 +282,7 @@ func (c *commit) addDeadLetter(h *host, r *rules, e *backlog.Entry) (stopped boo
 		Queue: h.name, Exchange: d.exchange, RoutingKeys: append([]string{d.key}, n.CC...), Reason: e.Reason,
 		Count: 1, First: e.Time, Last: e.Time, Expiration: string(c.props.Expiration), Error: n.Error,
 	})
-	if n.Error, n.TTL = "", 0; r.machine.CarryAttempts && e.Reason == uint8(machine.Rejected) {
+	if n.Error, n.TTL = "", 0; r.machine.CarryAttempts && e.Reason == machine.Rejected {
 		n.Attempts++
 	}
 	if c.props.Flags&field.HasExpiration != 0 {
