@@ -160,22 +160,31 @@ func (j jetStream) open(t *trial, s shape, got []tally) func() producer {
 	if s.fanout { // stores each message once
 		config.Retention = jetstream.InterestPolicy
 	}
-	var stream jetstream.Stream
-	var listeners []func()
-	for q, subject := range subjects {
-		consumer := jetstream.ConsumerConfig{
+	create := func(q int, subject string) jetstream.Stream {
+		config := config
+		config.Name, config.Subjects = fmt.Sprint("s", q), []string{subject}
+		return must(js.CreateStream(t.ctx, config))
+	}
+	var shared jetstream.Stream
+	if j.oneStream {
+		shared = create(0, "q.*")
+	} else if s.fanout {
+		shared = create(0, subjects[0])
+	}
+	listeners := make([]func(), len(subjects))
+	t.share(len(subjects), func(q int) {
+		stream, consumer := shared, jetstream.ConsumerConfig{
 			Durable: fmt.Sprint("c", q), MaxAckPending: cmp.Or(s.prefetch*s.consumers, -1), AckWait: patience, MaxWaiting: 512 + 2*s.consumers,
 		}
 		if j.oneStream {
-			subject, consumer.FilterSubject = "q.*", subject
+			consumer.FilterSubject = subjects[q]
 		}
-		if q == 0 || !j.oneStream && !s.fanout {
-			config.Name, config.Subjects = fmt.Sprint("s", q), []string{subject}
-			stream = must(js.CreateStream(t.ctx, config))
+		if stream == nil {
+			stream = create(q, subjects[q])
 		}
 		c := must(stream.CreateConsumer(t.ctx, consumer))
-		listeners = append(listeners, func() { listen(t, c, s, &got[q]) })
-	}
+		listeners[q] = func() { listen(t, c, s, &got[q]) }
+	})
 	listenAll := func() {
 		for _, start := range listeners {
 			start()

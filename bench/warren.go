@@ -63,21 +63,22 @@ func (o ours) start(t *trial) *warren.Vhost {
 func (o ours) open(t *trial, s shape, got []tally) func() producer {
 	v, messages := o.start(t), make([]warren.Message, s.queues)
 	x := must(v.DeclareExchange(t.ctx, "x", warren.ExchangeConfig{Kind: s.exchangeKind()}))
-	var q *warren.Queue
-	for i, name := range numbered("q", s.queues) {
+	names, queues := numbered("q", s.queues), make([]*warren.Queue, s.queues)
+	t.share(s.queues, func(i int) {
 		var binding warren.Binding
 		binding, messages[i] = s.route(i)
 		if o.stream {
-			check(x.Bind(t.ctx, followStream(t, v, name, s, &got[i]), binding))
-			continue
+			check(x.Bind(t.ctx, followStream(t, v, names[i], s, &got[i]), binding))
+			return
 		}
-		q = o.declare(t, v, name, s)
+		q := o.declare(t, v, names[i], s)
+		queues[i] = q
 		check(x.Bind(t.ctx, q, binding))
 		if s.backlog {
 			check(q.Pause(t.ctx))
 		}
 		follow(t, v, q, s, &got[i])
-	}
+	})
 	return func() producer {
 		if s.batch > 0 {
 			batch := make([]warren.Message, s.batch)
@@ -105,7 +106,7 @@ func (o ours) open(t *trial, s shape, got []tally) func() producer {
 			},
 			flush: func() {
 				if p.flush(); s.backlog {
-					release(t, q, s, sent)
+					release(t, queues[0], s, sent)
 				}
 			},
 		}
