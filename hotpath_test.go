@@ -95,7 +95,7 @@ func TestViewsOutliveTheirMessages(t *testing.T) {
 				batch[i].Body = []byte(body)
 			}
 			require.NoError(t, q.PublishBatch(t.Context(), batch))
-			for i := 0; i < len(bodies); i++ {
+			for i := range bodies {
 				if i%150 == 70 {
 					if raw, _ := c.ReadRaw(nil, 1, 1); len(raw) == 1 {
 						kept, want = append(kept, raw[0].Body), append(want, bodies[i])
