@@ -1,14 +1,12 @@
 package warren
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
 	"time"
 
-	"github.com/warren/warren/internal/clock"
 	"github.com/warren/warren/internal/machine"
 )
 
@@ -171,60 +169,5 @@ func (h *host) flushAcks() {
 	h.mu.Unlock()
 	for _, c := range consumers {
 		c.flushDeferred()
-	}
-}
-
-// deadlines are the times by which a consumer's deliveries must be settled, by tag.
-type deadlines struct {
-	list    []deadline // the first is never settled
-	settled int
-	timer   clock.Timer
-	set     bool
-}
-
-type deadline struct {
-	tag uint64
-	at  int64 // 0 once settled
-}
-
-func (d *deadlines) add(clk *clock.Clock, tag uint64, timeout time.Duration) {
-	at := clock.Add(clk.Now(), timeout)
-	if d.list = append(d.list, deadline{tag, at}); !d.set {
-		d.set = true
-		clk.Set(&d.timer, at)
-	}
-}
-
-func (d *deadlines) remove(tag uint64) {
-	i, found := slices.BinarySearchFunc(d.list, tag, func(x deadline, tag uint64) int { return cmp.Compare(x.tag, tag) })
-	if !found || d.list[i].at == 0 {
-		return
-	}
-	d.list[i].at = 0
-	for d.settled++; len(d.list) > 0 && d.list[0].at == 0; d.settled-- {
-		d.list = d.list[1:]
-	}
-	if d.settled > len(d.list)/2+64 {
-		d.list, d.settled = slices.DeleteFunc(d.list, func(x deadline) bool { return x.at == 0 }), 0
-	}
-}
-
-func (d *deadlines) stop(clk *clock.Clock) {
-	if d.list, d.settled = nil, 0; d.set {
-		clk.Set(&d.timer, 0)
-	}
-}
-
-func (c *Consumer) checkDeadlines() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	d, clk := &c.deadlines, c.host.vhost.broker.clock
-	switch d.set = false; {
-	case len(d.list) == 0:
-	case d.list[0].at <= clk.Now():
-		c.leaveLocked(machine.Close, c.host.fault(fmt.Errorf("%w after %v", ErrAckTimeout, c.cfg.AckTimeout)))
-	default:
-		d.set = true
-		clk.Set(&d.timer, d.list[0].at)
 	}
 }
