@@ -209,7 +209,7 @@ func (c capture) adopt() (relief int64) {
 	before := h.fx.Resident
 	if h.machine == c.machine {
 		c.image.Adopt()
-		h.vhost.broker.account(h) // release would skip a host that has been shut
+		h.vhost.broker.recount(h) // release would skip a host that has been shut
 	}
 	if c.appended != 0 {
 		h.stream.horizon.cover(c.appended)

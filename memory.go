@@ -3,6 +3,7 @@ package warren
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -24,6 +25,9 @@ type memory struct {
 	limit   int64
 	used    atomic.Int64
 	waiters atomic.Int32
+	// progress counts, while there are waiters, what renews their patience. Paging does not,
+	// since it may only drop a block that a look at the queue has read back.
+	progress atomic.Uint64
 
 	mu    sync.Mutex
 	freed chan struct{} // closed when used falls
@@ -31,6 +35,14 @@ type memory struct {
 
 // account brings a host's share up to date. Small changes wait, or every message would write to one counter.
 func (b *Broker) account(h *host) {
+	if h.fx.Resident < h.accounted && b.memory.waiters.Load() > 0 {
+		b.memory.progress.Add(1)
+	}
+	b.recount(h)
+}
+
+// recount is account without the claim of progress.
+func (b *Broker) recount(h *host) {
 	m, change := &b.memory, h.fx.Resident-h.accounted
 	slack := min(h.accounted/8, 32<<10)
 	if -slack <= change && change <= slack && (change > 0 || m.waiters.Load() == 0) {
@@ -48,6 +60,7 @@ func (b *Broker) account(h *host) {
 func (m *memory) noteProgress(cmd *machine.Command) {
 	if m.waiters.Load() > 0 && (cmd.Kind == machine.Subscribe ||
 		slices.ContainsFunc(cmd.Settlements, func(s machine.Settlement) bool { return s.Outcome == machine.Ack })) {
+		m.progress.Add(1)
 		m.announce()
 	}
 }
@@ -78,17 +91,20 @@ func (b *Broker) WaitForMemory(ctx context.Context) error {
 	return b.waitForMemory(ctx, nil, func() bool { return !b.MemoryLimitReached() })
 }
 
-// waitForMemory tries fits whenever memory is freed. It sets patience, if there is one, afresh each time.
+// waitForMemory tries fits whenever memory is freed. It sets patience, if there is one, afresh after progress or a new low.
 func (b *Broker) waitForMemory(ctx context.Context, patience *clock.Timer, fits func() bool) error {
 	m := &b.memory
 	m.waiters.Add(1)
 	defer m.waiters.Add(-1)
+	low, seen := int64(math.MaxInt64), uint64(0)
 	for {
 		freed := m.nextFree()
 		if fits() {
 			return nil
 		}
-		if b.disk.wake(); patience != nil {
+		used, progress := m.used.Load(), m.progress.Load()
+		if b.disk.wake(); patience != nil && (used < low || progress != seen) {
+			low, seen = min(low, used), progress
 			b.clock.Set(patience, clock.Add(b.clock.Now(), memoryPatience))
 		}
 		if err := b.wait(ctx, freed); err != nil {

@@ -180,7 +180,9 @@ func failOperation(t *testing.T, n int64, failed *sync.Map) (hit bool) {
 	for range 2 {
 		for _, move := range l.moves() {
 			hit = count.Load() >= n
-			err := move(ctx, random)
+			brief, cancel := context.WithTimeout(ctx, 100*time.Millisecond) // the consumers may hold all the memory
+			err := move(brief, random)
+			cancel()
 			require.True(t, tolerable(err), "%v", err)
 			if !hit && count.Load() >= n {
 				cutPower()
@@ -190,6 +192,10 @@ func failOperation(t *testing.T, n int64, failed *sync.Map) (hit bool) {
 	}
 	time.Sleep(time.Second)
 	if hit = count.Load() >= n; hit {
+		for l.read(ctx, random) == nil {
+			synctest.Wait()
+		}
+		require.NoError(t, l.reader.Close()) // what it prefetched could not be paged
 		require.NoError(t, l.fanOut(ctx, random), "it takes messages again")
 	}
 	if err := b.Close(); hit {

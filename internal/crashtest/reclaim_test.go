@@ -1,6 +1,7 @@
 package crashtest
 
 import (
+	"context"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -176,5 +177,18 @@ func TestBacklogBehindFailingKeysStaysOnDisk(t *testing.T) {
 		close(release)
 		require.Len(t, must(c.NextBatch(t.Context(), keys)), keys)
 		assert.Equal(t, "free", string(must(c.Next(t.Context())).Body))
+	})
+}
+
+func TestPagingTheSameBlockAgainIsNoProgress(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		b := open(t, t.TempDir(), warren.Config{MemoryLimit: mib})
+		paged, held := declare(t, b, "paged", warren.QueueConfig{}), declare(t, b, "held", warren.QueueConfig{})
+		publish(t, paged, 0, 200, 1000)
+		must(held.Consume(t.Context(), warren.ConsumerConfig{}))
+		publish(t, held, 0, 1, 2*mib)
+		ctx, cancel := context.WithTimeout(t.Context(), 40*time.Second)
+		defer cancel()
+		require.ErrorIs(t, paged.Publish(ctx, warren.Message{}), warren.ErrMemoryLimit)
 	})
 }
