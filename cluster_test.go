@@ -516,6 +516,38 @@ func TestClusterReplacesANode(t *testing.T) {
 	})
 }
 
+func TestClusterRemovedNodeLeavesNoTransientQueue(t *testing.T) {
+	inCluster(t, func(t *testing.T, _ *testCluster, a, _, c *clusterNode) {
+		c.queue("transient", warren.QueueConfig{Transient: true})
+		c.queue("lasting", warren.QueueConfig{Type: warren.Classic})
+		require.NoError(t, a.b.Cluster().RemoveNode(a.ctx, "c"))
+		a.pass(time.Minute)
+		require.Len(t, a.v.Queues(), 1)
+		assert.Equal(t, "lasting", a.v.Queues()[0].Name())
+	})
+}
+
+func TestClusterBindingHoldsOnANodeThatIsJustBeingCutOff(t *testing.T) {
+	for phase := range 10 {
+		inCluster(t, func(t *testing.T, k *testCluster, a, _, c *clusterNode) {
+			x := a.exchange("x", warren.ExchangeConfig{Kind: warren.Fanout, DropUnroutable: true})
+			q := a.queue("q", warren.QueueConfig{})
+			c.kill()
+			a.pass(time.Second + time.Duration(phase)*13*time.Millisecond) // so that the nodes tick at different times
+			c = k.start("c").sync()
+			a.pass(time.Second + time.Duration(phase)*29*time.Millisecond)
+			stale, err := c.v.Exchange("x")
+			require.NoError(t, err)
+			c.sync()
+			k.isolate(c)
+			a.bind(x, q, "")
+			time.AfterFunc(time.Second, k.network.Heal)
+			c.send(stale, warren.Message{})
+			assert.Equal(t, 1, c.stats(c.lookup("q")).Ready)
+		})
+	}
+}
+
 func TestClusterDeleteIsAnsweredBeforeItsGroupGoes(t *testing.T) {
 	inCluster(t, func(t *testing.T, k *testCluster, a, _, _ *clusterNode) {
 		k.network.SetFaults(raft.Faults{Drop: 0.1, Delay: 5 * time.Millisecond})

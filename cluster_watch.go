@@ -1,6 +1,7 @@
 package warren
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"math"
@@ -75,6 +76,21 @@ func (v *view) changing() bool {
 	return v.unheard
 }
 
+// awaitNotice gives a node that this one has just lost the time to find that out too, and stop routing.
+func (k *Cluster) awaitNotice(ctx context.Context) error {
+	k.look()
+	var wait time.Duration
+	for _, since := range k.view.Load().down {
+		wait = max(wait, watchInterval-time.Since(since))
+	}
+	if wait <= 0 {
+		return nil
+	}
+	over := make(chan struct{})
+	defer time.AfterFunc(wait, func() { close(over) }).Stop()
+	return k.broker.wait(ctx, over)
+}
+
 // watch deals with nodes that have gone, until the broker closes.
 func (k *Cluster) watch() {
 	for {
@@ -86,9 +102,11 @@ func (k *Cluster) watch() {
 			if err := r.unavailable(); err != nil {
 				r.fail(err)
 			}
-			if node := r.origin.Node; k.leading.Load() && !swept[node] && r.swept(node, math.MaxUint64, true) && view.lost(r.origin, sweepGrace) {
+			// A node that may return deletes its transient queues itself.
+			node := r.origin.Node
+			if _, member := view.incarnations[node]; k.leading.Load() && !swept[node] && r.swept(node, math.MaxUint64, member) && view.lost(r.origin, sweepGrace) {
 				swept[node] = true
-				k.sweep(node, r.origin.Incarnation+1, true)
+				k.sweep(node, r.origin.Incarnation+1, member)
 			}
 		}
 		var again <-chan time.Time
