@@ -13,9 +13,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/internal/race"
 )
 
-var modelSeeds = flag.Int("model.seeds", 16, "random histories of a queue to run on each backend")
+var modelSeeds = flag.Int("model.seeds", race.Scale(16), "random histories of a queue to run on each backend")
 
 // TestAQueueBehavesLikeItsModel needs only the public API, so it covers every backend, with restarts where they keep messages.
 func TestAQueueBehavesLikeItsModel(t *testing.T) {

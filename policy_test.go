@@ -141,17 +141,17 @@ func TestPolicyAlternateExchange(t *testing.T) {
 
 func TestPolicyRetention(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
-		s, err := f.v.DeclareStream(t.Context(), "s", warren.StreamConfig{MaxAge: time.Minute})
+		s, err := f.v.DeclareStream(t.Context(), "s", warren.StreamConfig{MaxAge: time.Second})
 		require.NoError(t, err)
 		f.publish(s, "1")
-		f.setPolicies(warren.Policy{Name: "p", MaxAge: time.Hour})
+		f.setPolicies(warren.Policy{Name: "p", MaxAge: time.Minute})
 		for _, want := range []int64{1, 0} {
-			f.pass(45 * time.Minute)
+			f.pass(45 * time.Second)
 			stats, err := s.Stats(t.Context())
 			require.NoError(t, err)
 			assert.Equal(t, want, stats.Messages)
 		}
-		assert.Equal(t, time.Hour, s.EffectiveConfig().MaxAge)
+		assert.Equal(t, time.Minute, s.EffectiveConfig().MaxAge)
 	})
 }
 

@@ -51,7 +51,7 @@ func TestEnsureQueueChangesSettingsInPlace(t *testing.T) {
 		f.publish(q, "a", "b")
 		blocked := inBackground(func() error { return q.Publish(f.ctx, warren.Message{Body: []byte("c")}) })
 
-		cfg := warren.QueueConfig{MaxLength: 3, TTL: time.Hour, MaxAttempts: 1, DeadLetter: warren.DeadLetter{Queue: "failed"}}
+		cfg := warren.QueueConfig{MaxLength: 3, TTL: time.Minute, MaxAttempts: 1, DeadLetter: warren.DeadLetter{Queue: "failed"}}
 		same, err := f.v.EnsureQueue(f.ctx, "q", cfg)
 		require.NoError(t, err)
 		assert.Same(t, q, same)
@@ -61,7 +61,7 @@ func TestEnsureQueueChangesSettingsInPlace(t *testing.T) {
 
 		require.NoError(t, f.get(q).Nack())
 		require.NoError(t, f.get(q).Ack())
-		f.pass(time.Hour + time.Second)
+		f.pass(time.Minute + time.Second)
 		assert.Equal(t, []string{"a", "c"}, f.drain(f.lookup("failed")))
 
 		cfg.Arguments = map[string]any{"owner": "billing"}

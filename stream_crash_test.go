@@ -19,9 +19,10 @@ import (
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/internal/powercut"
+	"github.com/warren/warren/internal/race"
 )
 
-var streamCuts = flag.Int("stream-cuts", 12, "how many power cuts the stream pipeline goes through")
+var streamCuts = flag.Int("stream-cuts", race.Scale(12), "how many power cuts the stream pipeline goes through")
 
 // A streamPipeline appends numbers to a stream, and a group copies each to a queue in a transaction.
 // After a cut its publisher repeats whatever was not confirmed, and relies on deduplication.

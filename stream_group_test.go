@@ -165,11 +165,11 @@ func TestGroupDeadLetters(t *testing.T) {
 			}
 			return nil
 		}
-		s := f.stream("s", warren.StreamConfig{})
+		s := f.stream("s", warren.StreamConfig{Backoff: warren.Backoff{Max: time.Second}})
 		g := f.group(s, "g")
 		f.publish(s, "a", "bad", "fails", "b")
 		defer f.workUntil(g, warren.WorkConfig{}, handler)()
-		f.pass(time.Hour)
+		f.pass(time.Minute)
 		assert.Equal(t, []warren.PartitionProgress{{Offset: 2, Lag: 2}}, f.groupStats(g).Partitions, "by default nothing is skipped")
 		_, err := f.lookup("s.dead").Redrive(f.ctx, 0)
 		assert.ErrorContains(t, err, "Seek")
@@ -177,7 +177,7 @@ func TestGroupDeadLetters(t *testing.T) {
 
 		_, err = f.v.EnsureStream(f.ctx, "s", warren.StreamConfig{DeadLetter: warren.DeadLetter{Queue: "failed"}})
 		require.NoError(t, err)
-		f.pass(time.Hour)
+		f.pass(time.Minute)
 		assert.Zero(t, f.groupStats(g).Lag)
 		death := f.get(f.lookup("failed")).Deaths[0]
 		assert.Equal(t, "s", death.Queue)
@@ -348,7 +348,7 @@ func TestOrderPerKeyFailingKeyHoldsUpOnlyItself(t *testing.T) {
 }
 
 func TestDeduplicationWindow(t *testing.T) {
-	window := warren.Deduplication{Window: time.Hour, MaxIDs: 3}
+	window := warren.Deduplication{Window: time.Minute, MaxIDs: 3}
 	for name, open := range map[string]func(*fixture) (warren.Destination, source){
 		"queue": func(f *fixture) (warren.Destination, source) {
 			q := f.queue("q", warren.QueueConfig{Deduplication: window})
@@ -371,11 +371,11 @@ func TestDeduplicationWindow(t *testing.T) {
 					return fmt.Sprint(f.replay(from))
 				}
 				assert.Equal(t, "[a b]", through("aba"))
-				if f.pass(40 * time.Minute); f.on.persistent {
+				if f.pass(40 * time.Second); f.on.persistent {
 					f.reopen()
 				}
 				assert.Equal(t, "[c]", through("abc"), "an ID outlives its message")
-				f.pass(30 * time.Minute)
+				f.pass(30 * time.Second)
 				assert.Equal(t, "[a]", through("ac"), "a repeat does not extend the window")
 				assert.Equal(t, "[d e c]", through("dec"), "MaxIDs bounds it")
 				to, from := open(f)

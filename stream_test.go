@@ -159,14 +159,14 @@ func TestStreamPartitions(t *testing.T) {
 
 func TestStreamRetentionTellsThoseItOvertakes(t *testing.T) {
 	everywhere(t, func(t *testing.T, f *fixture) {
-		s := f.stream("s", warren.StreamConfig{MaxAge: time.Hour})
+		s := f.stream("s", warren.StreamConfig{MaxAge: time.Minute})
 		g := f.group(s, "g")
 		reader := f.join(s.Reader(warren.AtFirst()), warren.ConsumerConfig{Prefetch: 1})
 		f.publish(s, "a", "b", "c")
 		d := f.next(reader)
-		f.pass(30 * time.Minute)
+		f.pass(30 * time.Second)
 		f.publish(s, "d")
-		f.pass(35 * time.Minute)
+		f.pass(35 * time.Second)
 		assert.Equal(t, []string{"d"}, f.replay(s.Reader(warren.AtFirst())))
 
 		require.NoError(t, d.Ack())

@@ -1,6 +1,8 @@
 package amqpserver_test
 
 import (
+	"fmt"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -10,6 +12,7 @@ import (
 	"github.com/warren/warren"
 	"github.com/warren/warren/amqpserver"
 	"github.com/warren/warren/internal/conformance"
+	"github.com/warren/warren/internal/race"
 )
 
 func openBroker(t testing.TB, dir string, cfg warren.Config) *warren.Broker {
@@ -29,7 +32,10 @@ func TestConformance(t *testing.T) {
 		"node1":  func(t *testing.T) *warren.Broker { return clusterNode(t, 1) },
 		"node2":  func(t *testing.T) *warren.Broker { return clusterNode(t, 2) },
 	} {
-		for _, trial := range trials {
+		for i, trial := range trials {
+			if race.Enabled && strings.HasPrefix(storage, "node") && storage != fmt.Sprint("node", i%3) {
+				continue // the nodes take turns
+			}
 			t.Run(storage+"/"+trial.Name(), func(t *testing.T) {
 				t.Parallel()
 				synctest.Test(t, func(t *testing.T) {

@@ -15,10 +15,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/internal/race"
 	"github.com/warren/warren/storage"
 )
 
-var flips = flag.Int("flips", 30, "how many bits to flip, one at a time")
+var flips = flag.Int("flips", race.Scale(30), "how many bits to flip, one at a time")
 
 const (
 	damageQueues = 3

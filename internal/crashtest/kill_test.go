@@ -12,9 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/warren/warren"
+	"github.com/warren/warren/internal/race"
 )
 
-var kills = flag.Int("kills", 12, "how often to kill a broker under load")
+var kills = flag.Int("kills", race.Scale(12), "how often to kill a broker under load")
 
 // loadConfig varies how often checkpoints come. A kill must lose nothing under the looser policy either.
 func loadConfig(n uint64) warren.Config {

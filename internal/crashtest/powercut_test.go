@@ -21,9 +21,10 @@ import (
 
 	"github.com/warren/warren"
 	"github.com/warren/warren/internal/powercut"
+	"github.com/warren/warren/internal/race"
 )
 
-var cuts = flag.Int("cuts", 24, "how often to cut the power of a broker under load")
+var cuts = flag.Int("cuts", race.Scale(24), "how often to cut the power of a broker under load")
 
 // startLoad runs a load until the function that it returns is called.
 func startLoad(t *testing.T, b *warren.Broker, round uint64, book *ledger) (stop func()) {

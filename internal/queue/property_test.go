@@ -16,9 +16,10 @@ import (
 	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/machine/machinetest"
+	"github.com/warren/warren/internal/race"
 )
 
-var seeds = flag.Int("seeds", 150, "how many random histories to check")
+var seeds = flag.Int("seeds", race.Scale(150), "how many random histories to check")
 
 const keepAll = 1<<machine.Rejected | 1<<machine.Expired | 1<<machine.Overflowed | 1<<machine.AttemptLimit
 

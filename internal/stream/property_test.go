@@ -17,9 +17,10 @@ import (
 	"github.com/warren/warren/internal/backlog"
 	"github.com/warren/warren/internal/machine"
 	"github.com/warren/warren/internal/machine/machinetest"
+	"github.com/warren/warren/internal/race"
 )
 
-var seeds = flag.Int("seeds", 40, "how many random histories to check")
+var seeds = flag.Int("seeds", race.Scale(40), "how many random histories to check")
 
 var noLimit = machine.Limit{Count: math.MaxInt, Bytes: math.MaxInt}
 

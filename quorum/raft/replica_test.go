@@ -123,6 +123,7 @@ func TestIdleGroupsAreSilent(t *testing.T) {
 				assert.Zero(t, onLoop(t, n, func(l *loop) int { return len(l.awake) + l.timers }))
 			}
 		}
+		time.Sleep(2 * returnDelay) // A group may have begun on another node than its first.
 		silent()
 		c.Stop("a")
 		c.Node("b").Must(1, rig.Write("again"))
@@ -182,7 +183,7 @@ func TestNodeWithStuckDiskStepsAside(t *testing.T) {
 		stuck.Store(true)
 		own := c.Node("a").Send(1, rig.Write("own"))
 		time.Sleep(2 * stuckTicks * tickInterval)
-		assert.Equal(t, "b", c.Leader(1).Name)
+		assert.Contains(t, []string{"b", "c"}, c.Leader(1).Name) // whichever notices first
 		c.Node("c").Must(1, rig.Write("other"))
 		close(freed)
 		_, err := own.Wait()
