@@ -212,9 +212,12 @@ func (h history) readFiles(t *trial) float64 {
 	took := t.timed(func() {
 		for _, path := range paths {
 			f := must(os.Open(path))
-			for n, err := 0, error(nil); !errors.Is(err, io.EOF); total += n {
+			for {
+				n, err := f.Read(buf)
+				if total += n; errors.Is(err, io.EOF) {
+					break
+				}
 				check(err)
-				n, err = f.Read(buf)
 			}
 			check(f.Close())
 		}
