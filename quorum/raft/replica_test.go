@@ -111,9 +111,11 @@ func TestIdleGroupsAreSilent(t *testing.T) {
 		}
 		var packets atomic.Int64
 		synctest.Wait()
+		w.mu.Lock()
 		for _, p := range w.ports {
 			p.receiver = tap{p.receiver, &packets}
 		}
+		w.mu.Unlock()
 		silent := func() {
 			time.Sleep(2 * time.Second)
 			packets.Store(0)
