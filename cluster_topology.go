@@ -42,7 +42,7 @@ func (k *Cluster) change(ctx context.Context, s *step) (outcome, error) {
 	if r.Err != nil {
 		return outcome{}, r.Err
 	}
-	if err := cmp.Or(k.WaitForMajority(ctx), k.awaitNotice(ctx)); err != nil {
+	if err := k.spread(ctx); err != nil {
 		return outcome{}, uncertain(err)
 	}
 	k.broker.mu.RLock()

@@ -76,19 +76,28 @@ func (v *view) changing() bool {
 	return v.unheard
 }
 
-// awaitNotice gives a node that this one has just lost the time to find that out too, and stop routing.
-func (k *Cluster) awaitNotice(ctx context.Context) error {
+// spread waits until every node has the topology as it is now, or is out of touch and knows it.
+func (k *Cluster) spread(ctx context.Context) error {
+	doubt := k.inDoubt()
+	if err := k.WaitForMajority(ctx); err != nil || !doubt && !k.inDoubt() {
+		return err
+	}
+	for start := time.Now(); ctx.Err() == nil && k.inDoubt() && time.Since(start) < 2*watchInterval; {
+		time.Sleep(queryPause)
+	}
+	return k.WaitForMajority(ctx)
+}
+
+// inDoubt reports whether a node may be about to come into touch, or has yet to notice that it is out of it.
+func (k *Cluster) inDoubt() bool {
 	k.look()
-	var wait time.Duration
-	for _, since := range k.view.Load().down {
-		wait = max(wait, watchInterval-time.Since(since))
+	v := k.view.Load()
+	for _, since := range v.down {
+		if time.Since(since) < watchInterval {
+			return true
+		}
 	}
-	if wait <= 0 {
-		return nil
-	}
-	over := make(chan struct{})
-	defer time.AfterFunc(wait, func() { close(over) }).Stop()
-	return k.broker.wait(ctx, over)
+	return v.unheard
 }
 
 // watch deals with nodes that have gone, until the broker closes.
