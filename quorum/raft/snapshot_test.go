@@ -47,9 +47,10 @@ func TestBacklogLivesOnDiskAndGivesItBack(t *testing.T) {
 		c.Create(1, "a", "b", "c")
 		c.Stop("c")
 		a := c.Node("a")
-		a.Must(1, rig.Keep(4<<10)) // While the state is empty, a snapshot is worth taking.
+		repeat(a, 1, 1, rig.Keep(4<<10))
+		early := a.Ledger(1).Snapshots.Load() // While the state was empty, a snapshot was worth taking.
 		repeat(a, 1, 199, rig.Keep(4<<10))
-		assert.Zero(t, a.Ledger(1).Snapshots.Load(), "a snapshot would be no smaller than the log")
+		assert.Equal(t, early, a.Ledger(1).Snapshots.Load(), "a snapshot would be no smaller than the log")
 		assert.LessOrEqual(t, inMemory(t, a), tinyLimits.unpaged)
 		assert.Greater(t, onDisk(a), int64(800<<10))
 
@@ -60,6 +61,7 @@ func TestBacklogLivesOnDiskAndGivesItBack(t *testing.T) {
 		assert.Len(t, c.Node("b").Ledger(1).State().Ballast, 200)
 
 		repeat(a, 1, 1, rig.Shed())
+		time.Sleep(servingTicks * tickInterval) // A leader keeps a snapshot that a follower has just fetched.
 		for _, n := range c.Running() {
 			assert.Less(t, onDisk(n), 2*tinyLimits.unpaged)
 		}
