@@ -81,6 +81,7 @@ func TestLeadershipReturns(t *testing.T) {
 	inBubble(t, func(t *testing.T, w *world) {
 		c := w.start()
 		c.Create(1, "a", "b", "c")
+		time.Sleep(time.Second) // A follower with a longer log would win out of turn.
 		c.Stop("a")
 		assert.Equal(t, "b", c.Leader(1).Name)
 		c.Start("a")

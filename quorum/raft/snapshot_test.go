@@ -73,9 +73,10 @@ func TestSnapshotsCostNoMoreThanTheLog(t *testing.T) {
 		c := w.startTiny()
 		c.Create(1, "a")
 		a := c.Node("a")
-		a.Must(1, rig.Keep(200<<10))
+		repeat(a, 1, 1, rig.Keep(200<<10))
+		early := a.Ledger(1).Snapshots.Load()
 		repeat(a, 1, 250, rig.Padded("x", 4<<10))
-		assert.InDelta(t, 4, a.Ledger(1).Snapshots.Load(), 1, "the log has grown by five times the state")
+		assert.InDelta(t, 4, a.Ledger(1).Snapshots.Load()-early, 1, "the log has grown by five times the state")
 		assert.Less(t, onDisk(a), int64(3*200<<10))
 	})
 }
