@@ -75,7 +75,9 @@ func TestSnapshotsCostNoMoreThanTheLog(t *testing.T) {
 		a := c.Node("a")
 		repeat(a, 1, 1, rig.Keep(200<<10))
 		early := a.Ledger(1).Snapshots.Load()
-		repeat(a, 1, 250, rig.Padded("x", 4<<10))
+		for range 25 { // In small steps, since a snapshot covers all that is on its way to the machine.
+			repeat(a, 1, 10, rig.Padded("x", 4<<10))
+		}
 		assert.InDelta(t, 4, a.Ledger(1).Snapshots.Load()-early, 1, "the log has grown by five times the state")
 		assert.Less(t, onDisk(a), int64(3*200<<10))
 	})
