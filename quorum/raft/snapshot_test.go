@@ -104,13 +104,19 @@ func TestQuietGroupsDoNotPinSegments(t *testing.T) {
 }
 
 func TestNewMemberCatchesUpUnderLoad(t *testing.T) {
+	t.Run("slow", func(t *testing.T) { catchesUp(t, 0, 1) })
+	// While a lost packet holds the member up, the log that it needs can outgrow what a leader keeps.
+	t.Run("lossy", func(t *testing.T) { catchesUp(t, 0.02, 4) })
+}
+
+func catchesUp(t *testing.T, drop float64, mostRestores int64) {
 	inBubble(t, func(t *testing.T, w *world) {
 		c := w.startTiny()
 		c.Create(1, "a", "b")
 		a := c.Node("a")
 		a.Must(1, rig.Keep(100<<10))
 		repeat(a, 1, 40, rig.Padded("x", 4<<10))
-		w.SetFaults(Faults{Drop: 0.02, Delay: 5 * time.Millisecond})
+		w.SetFaults(Faults{Drop: drop, Delay: 5 * time.Millisecond})
 		moved := make(chan error, 1)
 		go func() { moved <- a.SetMembers(c.Context(), 1, []string{"a", "b", "c"}) }()
 		for len(moved) == 0 {
@@ -118,7 +124,9 @@ func TestNewMemberCatchesUpUnderLoad(t *testing.T) {
 		}
 		require.NoError(t, <-moved)
 		c.Converge(1, a.Records(1), "c")
-		assert.EqualValues(t, 1, c.Node("c").Ledger(1).Restores.Load())
+		restores := c.Node("c").Ledger(1).Restores.Load()
+		assert.Positive(t, restores)
+		assert.LessOrEqual(t, restores, mostRestores)
 	})
 }
 
